@@ -1,0 +1,49 @@
+// Number formats and single instructions. NVRTC brings no headers, so these are all there is.
+#pragma once
+
+using u16 = unsigned short;
+using u64 = unsigned long long;
+using i64 = long long;
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
+#define INFINITE __int_as_float(0x7f800000)
+
+constexpr float LOG2_E = 1.4426950408889634f;
+constexpr float LARGEST = 3.4028234663852886e38f;
+constexpr u32 WHOLE_WARP = 0xffffffff;
+
+DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+DEVICE int clamp(int x, int low, int high) { return min(max(x, low), high); }
+
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Two floats as one word of the kernel's 16-bit type, the first in the low half.
+DEVICE u32 pack(float low, float high) {
+  u32 word;
+  asm("cvt.rn." ELEMENT "x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
+DEVICE float widen(u16 bits, bool bf16) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return bf16 ? __uint_as_float(u32(bits) << 16) : value;
+}
+
+// Waits until earlier work on the stream has finished, and lets the next kernel start up behind this one.
+DEVICE void await_stream() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}

@@ -1,0 +1,74 @@
+// A workgroup's item: from the work list, or from its index.
+#pragma once
+#include "shared/mask.cuh"
+#include "shared/view.cuh"
+
+// 0 in a kernel that has no tile of its own.
+constexpr int TILE_ROWS = ROW_GROUPS * GROUP_ROWS;
+
+DEVICE int tokens_in(const Params& p, u32 rows) { return __umulhi(2 * rows, p.group_magic) >> p.group_shift; }
+
+// The rows of tile t of `rows` rows. Tiles count from the end, where a causal mask leaves the most keys.
+DEVICE Interval tile_rows(const Params& p, int rows, int t) {
+  return {max(0, rows - (t + 1) * p.tile_rows), rows - t * p.tile_rows};
+}
+
+// Narrows an item that stands for a whole sequence to tile t of its rows.
+DEVICE void take_tile(const Params& p, Item& item, int t) {
+  const Interval rows = tile_rows(p, item.rows, t);
+  item.index = tokens_in(p, rows.begin);
+  item.member = rows.begin - item.index * p.group;
+  item.token += item.index;
+  item.position += item.index;
+  item.rows = item.slot_step = rows.end - rows.begin;
+}
+
+// A dense problem goes section by section, and through a section's longest tiles first.
+DEVICE Item dense_item(const Params& p, u32 work) {
+  const u32 rows = p.queries * p.group, tiles = ceil_div(rows, TILE_ROWS ? TILE_ROWS : p.tile_rows);
+  const u32 tile_index = p.parts == 1 ? work : work / p.parts, first_unit = tile_index / (tiles * p.section) * p.section;
+  const u32 units = min(u32(p.section), p.batch * p.heads - first_unit), within = tile_index - first_unit * tiles;
+  const u32 unit = first_unit + within % units;
+  Item item = {};
+  item.sequence = item.key_batch = unit / p.heads;
+  item.head = unit % p.heads;
+  item.rows = rows;
+  item.position = p.shift + (p.bottom_right ? p.keys - p.queries : 0);
+  item.key_end = p.keys;
+  item.part = work - tile_index * p.parts;
+  item.parts = p.parts;
+  item.flags = p.parts > 1 ? MERGED : 0;
+  item.slot = tile_index * p.parts * min(int(rows), p.tile_rows);
+  take_tile(p, item, within / units);
+  return item;
+}
+
+DEVICE Item load_item(const Params& p, const View& workspace, u32 work) {
+  if (!LISTED) return dense_item(p, work);
+  Item item = workspace.part<Item>(p.items_at)[work / p.heads];
+  item.head = work % p.heads;
+  item.slot = item.slot * p.heads + item.head * item.parts * item.slot_step;
+  return item;
+}
+
+// One row of an item. Rows past the last repeat it.
+struct Row {
+  int step, head;
+
+  DEVICE Row(const Params& p, const Item& item, int row) {
+    const u32 counted = item.member + min(row, item.rows - 1);
+    step = tokens_in(p, counted);
+    head = item.head * p.group + (counted - step * p.group);
+  }
+
+  template <class T = char>
+  DEVICE T* in(const View& tensor, const Item& item) const {
+    return tensor.row<T>(item.sequence, item.token + step, head);
+  }
+};
+
+// The keys that an item has to visit.
+DEVICE Interval item_keys(const Params& p, const Item& item, int tile_keys) {
+  const int last = item.position + Row(p, item, item.rows - 1).step;
+  return share(seen(p, {item.key_begin, item.key_end}, item.position, last), tile_keys, item.part, item.parts);
+}

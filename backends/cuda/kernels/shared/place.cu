@@ -1,0 +1,63 @@
+// Moves rows into or out of a cache, with rotary embedding where there are tables.
+#include "shared/rows.cuh"
+#include "shared/status.cuh"
+
+// The record of the sequence that a token belongs to. `start` is the member that holds a record's first token.
+DEVICE const Record& record_of(const Params& p, const View& records, const Quad& quad, int Record::*start) {
+  if (!p.packed) return records.at<Record>(quad.batch + 1);
+  int low = 0, high = p.batch + 1;
+  while (low < high) {
+    const int middle = (low + high + 1) / 2;
+    if (records.at<Record>(middle).*start <= quad.token) low = middle;
+    else high = middle - 1;
+  }
+  return records.at<Record>(low);
+}
+
+KERNEL(HELPER_THREADS)
+run(const Params p, const View source, const View sink, const View cos, const View sin, const View records,
+    const View pages, const View status) {
+  await_stream();
+  const Quad quad(p);
+  if (!quad.live) return;
+  const char* from = quad.in(source);
+  char* to = quad.in(sink);
+  int position = 0;
+
+  if (PLACE_APPEND || PLACE_ROTATE) {
+    const auto start = PLACE_APPEND ? &Record::new_token : &Record::token;
+    const Record& record = record_of(p, records, quad, start);
+    // Padding, like a bad sequence, has no keys.
+    if (record.key_end == 0) return;
+    position = record.cached + (PLACE_APPEND || p.rotary_advances ? quad.token - record.*start : 0);
+    if (PLACE_APPEND && p.page_size) {
+      const int page = pages.at(i64(record.sequence) * p.table_width + position / p.page_size);
+      to = sink.row(page, position % p.page_size, quad.head);
+    } else if (PLACE_APPEND) {
+      to = sink.row(record.key_batch, position, quad.head);
+    }
+  } else if (PLACE_SLOTS) {
+    const int slot = pages.at(quad.token);
+    if (slot == -1) return;
+    if (u32(slot) / p.page_size >= p.pool || slot < 0) return report(status, IN_SLOT_MAPPING, quad.token);
+    to = sink.row(slot / p.page_size, slot % p.page_size, quad.head);
+  } else {
+    const int pair = quad.token / p.page_size, *copy = pages.row<int>(pair, 0, 0);
+    if (max(u32(copy[0]), u32(copy[1])) >= p.pool) return report(status, IN_PAGE_COPIES, pair);
+    if (PLACE_GATHER) from = source.row(copy[0], quad.token % p.page_size, quad.head);
+    else to = sink.row(copy[1], quad.token % p.page_size, quad.head);
+  }
+
+  const float4 loaded = source.load4(from, quad.column, VALUE_DIM);
+  float x[] = {loaded.x, loaded.y, loaded.z, loaded.w};
+  UNROLL for (int n = 0; n < 4; n++) {
+    const int e = quad.column + n;
+    if (!cos || e >= 2 * p.rotary_pairs) continue;
+    const bool second = p.rotary_interleaved ? e % 2 : e >= p.rotary_pairs;
+    const int pair = p.rotary_interleaved ? e / 2 : e - second * p.rotary_pairs;
+    const int partner = p.rotary_interleaved ? e ^ 1 : pair + !second * p.rotary_pairs;
+    const float turned = source.load(from, partner) * sin.load(sin.row(position, 0, 0), pair);
+    x[n] = x[n] * cos.load(cos.row(position, 0, 0), pair) + (second ? turned : -turned);
+  }
+  sink.store4(to, quad.column, VALUE_DIM, {x[0], x[1], x[2], x[3]});
+}

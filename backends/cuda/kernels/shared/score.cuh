@@ -1,0 +1,36 @@
+// From a product q·k to a score, and the dropout mask.
+#pragma once
+#include "ptx/scalar.cuh"
+
+// Without any of these, the scale is left for the exponential's own multiply.
+constexpr bool SCALED_EARLY = SOFTCAP || ALIBI || UNORDERED;
+
+// The hardware's tanh has 11 bits, which is too few once multiplied by a cap of 50.
+DEVICE float precise_tanh(float x) {
+  const float square = x * x;
+  const float near_zero = x + x * square * (-1.f / 3 + square * (2.f / 15 - square * (17.f / 315)));
+  return fabsf(x) < 0.2f ? near_zero : 1.f - __fdividef(2.f, fast_exp2(fminf(x, 20.f) * (2 * LOG2_E)) + 1.f);
+}
+
+// The score before ALiBi.
+DEVICE float capped(const Params& p, float product) {
+  return SOFTCAP ? p.softcap * precise_tanh(product * p.scale * fast_reciprocal(p.softcap)) : product * p.scale;
+}
+
+DEVICE float with_alibi(float score, float slope, int distance) {
+  return ALIBI ? score - slope * float(abs(distance)) : score;
+}
+
+DEVICE u32 mix(u32 x) {
+  x = (x ^ (x >> 16)) * 0x7feb352du;
+  x = (x ^ (x >> 15)) * 0x846ca68bu;
+  return x ^ (x >> 16);
+}
+
+DEVICE u32 query_hash(const Params& p, int sequence, int head, int query) {
+  return mix(mix(mix(mix(p.seed_low) + sequence) + p.head_offset + head) + p.query_offset + query);
+}
+
+DEVICE u32 key_hash(const Params& p, int key) { return mix(mix(p.seed_high ^ 0x9e3779b9u) + p.key_offset + key); }
+
+DEVICE bool dropped(const Params& p, u32 query, u32 key) { return DROPOUT && mix(query ^ key) < p.dropout_threshold; }

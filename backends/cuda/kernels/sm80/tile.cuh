@@ -1,0 +1,198 @@
+// Tiles of 16-bit rows in shared memory, and a warp's two products with them.
+#pragma once
+#include "ptx/copy.cuh"
+#include "ptx/mma.cuh"
+#include "shared/view.cuh"
+
+constexpr int THREADS = 32 * ROW_GROUPS * KEY_GROUPS;
+// A warp's rows come in blocks of 16, of which a lane holds two rows each.
+constexpr int BLOCKS = GROUP_ROWS / 16, LANE_ROWS = 2 * BLOCKS;
+constexpr int REGISTERS = 65536 / (THREADS * RESIDENT) < 255 ? 65536 / (THREADS * RESIDENT) : 255;
+
+DEVICE int lane() { return threadIdx.x % 32; }
+
+// A warp's f32 accumulators: GROUP_ROWS by COLUMNS.
+template <int COLUMNS>
+struct Sums {
+  static constexpr int PER_ROW = COLUMNS / 4;
+  float at[BLOCKS][COLUMNS / 8][4] = {};
+
+  // A lane's element n of its row r, and which row and column of the warp's that is.
+  DEVICE float& operator()(int r, int n) { return at[r / 2][n / 2][r % 2 * 2 + n % 2]; }
+  DEVICE static int row(int r) { return r * 8 + lane() / 4; }
+  DEVICE static int column(int n) { return n / 2 * 8 + n % 2 + lane() % 4 * 2; }
+
+  // A bit for each of a lane's elements whose column is at least `begin` and below `end`.
+  DEVICE static u32 columns_in(int begin, int end) {
+    auto below = [](int limit) {
+      const u32 x = clamp(limit - column(0), 0, COLUMNS);
+      return u32((1ull << (x / 8 * 2 + min(x % 8, 2u))) - 1);
+    };
+    return below(end) & ~below(begin);
+  }
+
+  template <class F>
+  DEVICE void each(F f) {
+    UNROLL for (int n = 0; n < PER_ROW; n++) {
+      UNROLL for (int r = 0; r < LANE_ROWS; r++) f((*this)(r, n), r, n);
+    }
+  }
+};
+
+// The left side of a product, in registers.
+template <int COLUMNS>
+struct Factors {
+  u32 at[COLUMNS / 16][BLOCKS][4];
+
+  DEVICE void round(Sums<COLUMNS>& sums) {
+    UNROLL for (int n = 0; n < COLUMNS / 8; n++) {
+      UNROLL for (int r = 0; r < LANE_ROWS; r++) at[n / 2][r / 2][n % 2 * 2 + r % 2] = pack(sums(r, 2 * n), sums(r, 2 * n + 1));
+    }
+  }
+};
+
+// ROWS rows of DIM elements, in panels of 64 columns. A panel's row is eight chunks of 16 bytes, and chunk c of row r
+// lies at c ^ (r % 8), so that neither copies nor matrix loads meet a bank twice.
+template <int ROWS, int DIM>
+struct SharedTile {
+  static constexpr int WIDTH = ceil_div(DIM, 16) * 16, PANELS = ceil_div(DIM, 64), BYTES = PANELS * ROWS * 128;
+  // Eight threads copy a row, so each thread has a part in this many.
+  static constexpr int TURNS = ceil_div(ROWS, THREADS / 8);
+  u32 start;
+
+  DEVICE static int copied_row(int turn) { return threadIdx.x / 8 + turn * (THREADS / 8); }
+
+  DEVICE u32 chunk(u32 row, u32 c) const { return start + c / 8 * (ROWS * 128) + row * 128 + (c ^ row) % 8 * 16; }
+
+  // The same tile from a later row on, which is a multiple of 8.
+  DEVICE SharedTile from(int row) const { return {start + row * 128}; }
+
+  // Where in a row this thread's copies start.
+  DEVICE static const char* own_part(const char* row) {
+    row += threadIdx.x % 8 * 16;
+    // Keeps the compiler from adding the offset again to every address that is derived from this one.
+    asm("" : "+l"(row));
+    return row;
+  }
+
+  // Starts this thread's copies of one row, from its `own_part` on, padding the row with zeros.
+  DEVICE void fetch(int turn, const char* source) const {
+    const u32 row = copied_row(turn), c = threadIdx.x % 8;
+    if (ROWS % (THREADS / 8) && row >= ROWS) return;
+    const u32 first = THREADS % 64 ? chunk(row, c) : chunk(copied_row(0), c) + turn * (THREADS * 16);
+    UNROLL for (int panel = 0; panel < PANELS; panel++) {
+      const u32 to = first + panel * (ROWS * 128), e = panel * 64 + c * 8;
+      if (WIDTH % 64 && e >= WIDTH) continue;
+      if (ALIGNED) {
+        const bool real = DIM == WIDTH || e < DIM;
+        copy_async(to, real ? source + panel * 128 : source - c * 16, real);
+      } else {
+        auto element = [&](int n) { return e + n < DIM ? u32(reinterpret_cast<const u16*>(source)[panel * 64 + n]) : 0u; };
+        UNROLL for (int n = 0; n < 8; n += 2) store_shared(to + 2 * n, element(n) | element(n + 1) << 16);
+      }
+    }
+  }
+
+  // What a lane points at to load the 16x16 block (i, j), taking its quarters down then across, or the other way.
+  template <bool ACROSS_FIRST>
+  DEVICE u32 block(int i, int j) const {
+    const u32 row = ACROSS_FIRST ? lane() % 8 + lane() / 16 * 8 : lane() % 16;
+    const u32 c = ACROSS_FIRST ? lane() / 8 % 2 : lane() / 16;
+    return start + ((row * 128 + (c ^ row) % 8 * 16) ^ (j % 4 * 32)) + j / 4 * (ROWS * 128) + i * 16 * 128;
+  }
+};
+
+// A warp's own rows of a tile, as the left side of products. They stay in registers if HELD.
+template <class Tile, bool HELD>
+struct OwnRows {
+  Tile tile;
+  Factors<HELD ? Tile::WIDTH : 16> held;
+
+  DEVICE void read(u32 (&a)[BLOCKS][4], int j) const {
+    UNROLL for (int i = 0; i < BLOCKS; i++) load_matrices(a[i], tile.template block<false>(i, j));
+  }
+
+  DEVICE void hold() {
+    UNROLL for (int j = 0; HELD && j < Tile::WIDTH / 16; j++) read(held.at[j], j);
+  }
+
+  // These rows times the transpose of another tile's first COLUMNS rows, in sweeps of STEP so that the arithmetic on
+  // one sweep's results can overlap the next.
+  template <int COLUMNS, class Other>
+  DEVICE Sums<COLUMNS> times_transposed(Other other) {
+    constexpr int SWEEP = STEP < COLUMNS ? STEP : COLUMNS;
+    Sums<COLUMNS> sums;
+    UNROLL for (int first = 0; first < COLUMNS / 16; first += SWEEP / 16) {
+      UNROLL for (int j = 0; j < Tile::WIDTH / 16; j++) {
+        auto& a = held.at[HELD ? j : 0];
+        if (!HELD) read(a, j);
+        UNROLL for (int n = first; n < first + SWEEP / 16; n++) {
+          u32 b[4];
+          load_matrices(b, other.template block<true>(n, j));
+          UNROLL for (int i = 0; i < BLOCKS; i++) {
+            mma(sums.at[i][2 * n], a[i], b[0], b[1]);
+            mma(sums.at[i][2 * n + 1], a[i], b[2], b[3]);
+          }
+        }
+      }
+    }
+    return sums;
+  }
+};
+
+// sums += factors times a tile's first ROWS rows.
+template <int ROWS, class Tile>
+DEVICE void add_product(Sums<Tile::WIDTH>& sums, const Factors<ROWS>& factors, Tile tile) {
+  UNROLL for (int j = 0; j < ROWS / 16; j++) {
+    UNROLL for (int n = 0; n < Tile::WIDTH / 16; n++) {
+      u32 b[4];
+      load_matrices_transposed(b, tile.template block<false>(j, n));
+      UNROLL for (int i = 0; i < BLOCKS; i++) {
+        mma(sums.at[i][2 * n], factors.at[j][i], b[0], b[1]);
+        mma(sums.at[i][2 * n + 1], factors.at[j][i], b[2], b[3]);
+      }
+    }
+  }
+}
+
+// Writes the first `rows` of a warp's rows as floats, where `address` says.
+template <int DIM, bool PAIRS, int WIDTH, class Address>
+DEVICE void store_floats(Sums<WIDTH>& sums, int rows, Address address) {
+  UNROLL for (int r = 0; r < LANE_ROWS; r++) {
+    if (sums.row(r) >= rows) continue;
+    float* to = reinterpret_cast<float*>(address(sums.row(r)));
+    UNROLL for (int n = 0; n < sums.PER_ROW; n += 1 + PAIRS) {
+      if (DIM < WIDTH && sums.column(n) >= DIM) continue;
+      if (PAIRS) *reinterpret_cast<float2*>(to + sums.column(n)) = {sums(r, n), sums(r, n + 1)};
+      else to[sums.column(n)] = sums(r, n);
+    }
+  }
+}
+
+// The same in a result's dtype. 16-bit rows pass through `staging`, which is the warp's alone, to leave in whole lines.
+template <int ROWS, int DIM, int WIDTH, class Address>
+DEVICE void store_rows(Sums<WIDTH>& sums, int rows, Format format, SharedTile<ROWS, DIM> staging, Address address) {
+  if (format == AS_F32) return store_floats<DIM, ALIGNED>(sums, rows, address);
+  UNROLL for (int r = 0; r < LANE_ROWS; r++) {
+    UNROLL for (int c = 0; c < WIDTH / 8; c++) {
+      store_shared(staging.chunk(sums.row(r), c) + lane() % 4 * 4, pack(sums(r, 2 * c), sums(r, 2 * c + 1)));
+    }
+  }
+  u64 own[ceil_div(GROUP_ROWS, 32)];
+  UNROLL for (int first = 0; first < GROUP_ROWS; first += 32) own[first / 32] = u64(address(first + lane()));
+  __syncwarp();
+  UNROLL for (int first = 0; first < GROUP_ROWS; first += 4) {
+    const int row = first + lane() / 8;
+    u16* to = reinterpret_cast<u16*>(__shfl_sync(WHOLE_WARP, own[first / 32], row));
+    UNROLL for (int panel = 0; panel < staging.PANELS; panel++) {
+      const int e = panel * 64 + lane() % 8 * 8;
+      const uint4 chunk = load_shared(staging.chunk(row, u32(e) / 8));
+      if (row >= rows || (DIM % 64 && e >= DIM)) continue;
+      if (ALIGNED) __stwb(reinterpret_cast<uint4*>(to + e), chunk);
+      const u32 words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
+      UNROLL for (int n = 0; !ALIGNED && n < 8; n++) {
+        if (e + n < DIM) to[e + n] = words[n / 2] >> n % 2 * 16;
+      }
+    }
+  }
+}

@@ -1,0 +1,156 @@
+//! NVRTC, and the disk cache of what it has compiled.
+
+use std::ffi::{CString, c_char};
+use std::io::Write;
+use std::path::PathBuf;
+use std::{fs, ptr};
+
+use cudarc::nvrtc::{result, sys};
+use sha2::{Digest, Sha256};
+use tilefold_core::{Error, Problem, Result, Stage};
+
+use crate::Gpu;
+use crate::source::{FILES, Key};
+
+const NO_NVRTC: &str = "NVRTC, which compiles the CUDA kernels, was not found. Install the CUDA toolkit 12 or 13, or run \
+    `pip install nvidia-cuda-nvrtc` and put that package's lib folder on the library path (LD_LIBRARY_PATH, or PATH on \
+    Windows). A cache filled by `tilefold precompile` also works";
+
+/// Compiles kernels, and keeps them on disk.
+///
+/// An entry is named by a hash of everything that went into it, written by an atomic rename and checked when read. So
+/// processes can share a cache, and a damaged entry is compiled again. A cache that cannot be written only costs time.
+#[derive(Clone, Debug)]
+pub struct Compiler {
+    directory: Option<PathBuf>,
+}
+
+impl Default for Compiler {
+    /// Caches in `TILEFOLD_CACHE_DIR`, or else in `tilefold` under the user's cache folder.
+    fn default() -> Self {
+        let chosen = std::env::var_os("TILEFOLD_CACHE_DIR").filter(|path| !path.is_empty()).map(PathBuf::from);
+        Compiler { directory: chosen.or_else(|| Some(dirs::cache_dir()?.join("tilefold"))) }
+    }
+}
+
+impl Compiler {
+    /// Caches in `directory`.
+    pub fn in_directory(directory: impl Into<PathBuf>) -> Self {
+        Compiler { directory: Some(directory.into()) }
+    }
+
+    /// Where the cache is.
+    pub fn directory(&self) -> Option<&std::path::Path> {
+        self.directory.as_deref()
+    }
+
+    /// Fails, saying what to install, if NVRTC cannot be loaded.
+    pub fn require_nvrtc() -> Result<()> {
+        // SAFETY: this loads NVIDIA's library, whose initialisers have no preconditions.
+        unsafe { sys::is_culib_present() }.then_some(()).ok_or_else(|| Error::Unavailable(NO_NVRTC.into()))
+    }
+
+    /// Puts every kernel that a problem needs on `gpu` into the cache, and returns their files. It needs no GPU.
+    pub fn precompile(&self, gpu: &Gpu, problem: &Problem) -> Result<Vec<PathBuf>> {
+        let directory =
+            self.directory.as_ref().ok_or_else(|| Error::Unavailable("set TILEFOLD_CACHE_DIR to a folder".into()))?;
+        let store = |key: Key| {
+            let (source, name) = identify(&key, gpu.architecture);
+            if self.read(&name).is_none() {
+                let failed = |error| Error::Unavailable(format!("cannot write to {}: {error}", directory.display()));
+                self.write(&name, &compile(&source, gpu.architecture)?).map_err(failed)?;
+            }
+            Ok(directory.join(name))
+        };
+        gpu.program(problem)?.stage(Stage::All).iter().map(Key::of).map(store).collect()
+    }
+
+    pub(crate) fn cubin(&self, key: &Key, architecture: u32) -> Result<Vec<u8>> {
+        let (source, name) = identify(key, architecture);
+        if let Some(cubin) = self.read(&name) {
+            return Ok(cubin);
+        }
+        let cubin = compile(&source, architecture)?;
+        self.write(&name, &cubin).ok();
+        Ok(cubin)
+    }
+
+    /// An entry is the cubin, then its SHA-256.
+    fn read(&self, name: &str) -> Option<Vec<u8>> {
+        let mut cubin = fs::read(self.directory.as_ref()?.join(name)).ok()?;
+        let digest = cubin.split_off(cubin.len().checked_sub(Sha256::output_size())?);
+        (Sha256::digest(&cubin)[..] == digest[..]).then_some(cubin)
+    }
+
+    fn write(&self, name: &str, cubin: &[u8]) -> std::io::Result<()> {
+        let Some(directory) = &self.directory else { return Ok(()) };
+        fs::create_dir_all(directory)?;
+        // Made like any other file, so that a cache filled by one user can be read by another.
+        let mut file = tempfile::Builder::new().make_in(directory, |path| fs::File::create_new(path))?;
+        file.write_all(&[cubin, &Sha256::digest(cubin)].concat())?;
+        file.persist(directory.join(name))?;
+        Ok(())
+    }
+}
+
+fn flags(architecture: u32) -> [String; 3] {
+    [
+        format!("--gpu-architecture=sm_{architecture}"),
+        "--std=c++17".into(),
+        "--device-as-default-execution-space".into(),
+    ]
+}
+
+/// A kernel's source, and its entry's name.
+fn identify(key: &Key, architecture: u32) -> (String, String) {
+    let source = key.source();
+    let mut hash = Sha256::new_with_prefix(&source);
+    FILES.iter().for_each(|(_, text)| hash.update(text));
+    flags(architecture).iter().for_each(|flag| hash.update(flag));
+    (source, format!("sm_{architecture}-{:.32x}.cubin", hash.finalize()))
+}
+
+fn compile(source: &str, architecture: u32) -> Result<Vec<u8>> {
+    Compiler::require_nvrtc()?;
+    let text = |text: &str| CString::new(text).expect("kernel text has no NUL");
+    let pointers = |texts: &[CString]| texts.iter().map(|text| text.as_ptr()).collect::<Vec<*const c_char>>();
+    let (names, files): (Vec<_>, Vec<_>) = FILES.iter().map(|(name, file)| (text(name), text(file))).unzip();
+    let (source, name_list, file_list) = (text(source), pointers(&names), pointers(&files));
+    let failed = |error: result::NvrtcError| Error::Device(format!("NVRTC failed: {error}"));
+    let mut program = ptr::null_mut();
+    // SAFETY: every pointer is to a NUL-terminated string that outlives the program, the two lists have `FILES.len()`
+    // entries, the cubin's buffer has the size that NVRTC asked for, and the program is destroyed once, last.
+    unsafe {
+        let count = FILES.len() as i32;
+        sys::nvrtcCreateProgram(
+            &mut program,
+            source.as_ptr(),
+            c"kernel.cu".as_ptr(),
+            count,
+            file_list.as_ptr(),
+            name_list.as_ptr(),
+        )
+        .result()
+        .map_err(failed)?;
+        let cubin = match result::compile_program(program, &flags(architecture)) {
+            Ok(()) => {
+                let mut size = 0;
+                sys::nvrtcGetCUBINSize(program, &mut size).result().map_err(failed).and_then(|()| {
+                    let mut cubin = vec![0u8; size];
+                    sys::nvrtcGetCUBIN(program, cubin.as_mut_ptr().cast()).result().map(|()| cubin).map_err(failed)
+                })
+            }
+            Err(error) => {
+                let log: Vec<u8> =
+                    result::get_program_log(program).unwrap_or_default().iter().map(|&c| c as u8).collect();
+                let log = String::from_utf8_lossy(&log);
+                Err(Error::Device(format!(
+                    "NVRTC cannot compile for sm_{architecture} ({error}): {}",
+                    log.trim_end_matches('\0')
+                )))
+            }
+        };
+        result::destroy_program(program).map_err(failed)?;
+        cubin
+    }
+}

@@ -1,0 +1,136 @@
+//! Loading a kernel, and launching it.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use cudarc::driver::{DriverError, result, sys};
+use tilefold_core::plan::{Launch, Operand, Params};
+use tilefold_core::{DType, Error, Result};
+
+use crate::Stream;
+use crate::driver::Context;
+use crate::source::Key;
+
+const MOST_OPERANDS: usize = 10;
+
+/// A loaded kernel.
+#[derive(Debug)]
+pub(crate) struct Function {
+    context: Arc<Context>,
+    module: sys::CUmodule,
+    handle: sys::CUfunction,
+    threads: u32,
+    shared_bytes: u32,
+}
+
+// SAFETY: the driver's modules may be used from any thread.
+unsafe impl Send for Function {}
+// SAFETY: as above.
+unsafe impl Sync for Function {}
+
+impl Function {
+    pub fn load(context: &Arc<Context>, key: &Key, cubin: &[u8]) -> Result<Self> {
+        use sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES as SHARED_BYTES;
+        let (threads, shared_bytes) = (key.threads(), key.shared_bytes());
+        // SAFETY: the cubin is NVRTC's output, fresh or with its checksum verified.
+        context.run(|| unsafe {
+            let module = result::module::load_data(cubin.as_ptr().cast())?;
+            let handle = result::module::get_function(module, c"run".into())?;
+            result::function::set_function_attribute(handle, SHARED_BYTES, shared_bytes as i32)?;
+            Ok(Function { context: context.clone(), module, handle, threads, shared_bytes })
+        })
+    }
+
+    /// Launches in the current context. With `overlap`, the kernel starts up while the one before it still runs.
+    ///
+    /// # Safety
+    /// The views must cover what the launch that `arguments` came from touches.
+    pub unsafe fn launch(&self, arguments: &mut Arguments, overlap: bool, stream: Stream) -> Result<(), DriverError> {
+        let mut pointers = [(&raw mut arguments.params).cast::<c_void>(); 1 + MOST_OPERANDS];
+        pointers[1..]
+            .iter_mut()
+            .zip(&mut arguments.views)
+            .for_each(|(pointer, view)| *pointer = (&raw mut *view).cast());
+        // SAFETY: zero is a valid value of the plain C union.
+        let mut value: sys::CUlaunchAttributeValue = unsafe { std::mem::zeroed() };
+        value.programmaticStreamSerializationAllowed = 1;
+        let id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        let mut attribute = sys::CUlaunchAttribute { id, pad: [0; 4], value };
+        let config = sys::CUlaunchConfig {
+            gridDimX: arguments.blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: self.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: self.shared_bytes,
+            hStream: stream.0,
+            attrs: &mut attribute,
+            numAttrs: overlap.into(),
+        };
+        // SAFETY: every kernel takes the params and then one view for each of its operands, in this order.
+        unsafe { sys::cuLaunchKernelEx(&config, self.handle, pointers.as_mut_ptr(), std::ptr::null_mut()) }.result()
+    }
+}
+
+impl Drop for Function {
+    fn drop(&mut self) {
+        // SAFETY: the module is owned, and is unloaded only once the device has finished with it.
+        self.context
+            .run(|| result::ctx::synchronize().and_then(|()| unsafe { result::module::unload(self.module) }))
+            .ok();
+    }
+}
+
+/// `View` in `view.cuh`.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub(crate) struct View {
+    /// The offset in bytes, until the memory's address is added to it.
+    pub data: u64,
+    batch_stride: u64,
+    head_stride: u64,
+    token_stride: u32,
+    format: u32,
+}
+
+impl View {
+    fn new(operand: &Operand) -> Result<Self> {
+        let size = operand.dtype.size() as u64;
+        let [batch_stride, token_stride, head_stride] = operand.strides.map(|stride| stride * size);
+        Error::check_limit(
+            format_args!("the bytes between tokens of `{}`", operand.name),
+            token_stride,
+            u32::MAX.into(),
+        )?;
+        let format = match operand.dtype {
+            DType::F16 => 0,
+            DType::Bf16 => 1,
+            _ => 2,
+        };
+        Ok(View { data: operand.offset * size, batch_stride, head_stride, token_stride: token_stride as u32, format })
+    }
+}
+
+/// A launch's arguments.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Arguments {
+    blocks: u32,
+    params: Params,
+    pub views: [View; MOST_OPERANDS],
+}
+
+impl Arguments {
+    /// The arguments, and which view each operand of the launch is.
+    pub fn new(launch: &Launch) -> Result<(Self, Vec<usize>)> {
+        let mut views = [View::default(); MOST_OPERANDS];
+        let place = |operand: &Operand| {
+            let index = launch.kernel.operands().iter().position(|&name| name == operand.name);
+            let index = index.expect("the planner names only a kernel's own operands");
+            views[index] = View::new(operand)?;
+            Ok(index)
+        };
+        let places = launch.operands.iter().map(place).collect::<Result<_>>()?;
+        Ok((Arguments { blocks: launch.workgroups, params: launch.params, views }, places))
+    }
+}

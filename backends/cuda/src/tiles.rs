@@ -1,0 +1,115 @@
+//! What a GPU offers, and the tile that each problem gets on it.
+
+use tilefold_core::plan::{Demand, Limits, Program, Target};
+use tilefold_core::{DType, Error, Family, Problem, Result, Tile};
+
+/// The facts about an NVIDIA GPU that plans depend on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Gpu {
+    /// The compute capability, as in 90 for sm_90.
+    pub architecture: u32,
+    /// Multiprocessors.
+    pub processors: u32,
+    /// The most shared memory that a block can have.
+    pub shared_bytes: u32,
+}
+
+/// Tiles in order of preference, for heads up to a width and problems up to a number of rows.
+struct Entry {
+    width: u32,
+    rows: u64,
+    tiles: &'static [Tile],
+}
+
+const fn entry(width: u32, rows: u64, tiles: &'static [Tile]) -> Entry {
+    Entry { width, rows, tiles }
+}
+
+/// Fits every GPU at every head size.
+const SMALLEST: Tile = Tile::new([4, 16], [1, 32], 2, 32, 1);
+
+/// Tuned on an H100. Later tiles of an entry serve GPUs with less shared memory, and problems too small to fill the GPU
+/// with the earlier ones.
+const TABLE: &[Entry] = &[
+    entry(64, 16, &[Tile::new([1, 16], [4, 64], 4, 16, 3)]),
+    entry(128, 16, &[Tile::new([1, 16], [4, 64], 3, 16, 2), Tile::new([1, 16], [4, 64], 2, 16, 1)]),
+    entry(256, 16, &[Tile::new([1, 16], [4, 64], 3, 16, 1), Tile::new([1, 16], [2, 32], 2, 16, 1)]),
+    entry(64, 64, &[Tile::new([4, 16], [1, 64], 2, 64, 4)]),
+    entry(128, 64, &[Tile::new([4, 16], [1, 64], 2, 64, 2)]),
+    entry(256, 64, &[Tile::new([4, 16], [1, 32], 2, 32, 2)]),
+    entry(64, u64::MAX, &[Tile::new([4, 32], [1, 64], 2, 64, 2), Tile::new([4, 16], [1, 64], 2, 64, 4)]),
+    entry(128, u64::MAX, &[Tile::new([4, 32], [1, 64], 2, 64, 2), Tile::new([4, 16], [1, 64], 2, 64, 2)]),
+    entry(256, u64::MAX, &[Tile::new([8, 16], [1, 64], 2, 64, 1), Tile::new([4, 16], [1, 32], 2, 32, 2)]),
+];
+
+/// The dynamic shared memory of the forward kernel: its ring and queries, or what its last steps reuse them for.
+pub(crate) fn shared_bytes(tile: Tile, head_dim: u32, value_dim: u32) -> u32 {
+    let (key_row, value_row) = (head_dim.div_ceil(64) * 128, value_dim.div_ceil(64) * 128);
+    let streaming = tile.rows() * key_row + tile.stages * tile.keys * (key_row + value_row);
+    let joining = tile.key_groups.saturating_sub(1) * tile.rows() * 4 * (value_dim.next_multiple_of(16) + 8);
+    streaming.max(joining).max(tile.rows() * value_row)
+}
+
+impl Gpu {
+    /// A typical GPU of an architecture, for compiling without one.
+    pub fn typical(architecture: u32) -> Self {
+        let (processors, kib) = match architecture {
+            80 => (108, 163),
+            87 => (16, 163),
+            90 => (132, 227),
+            100..120 => (148, 227),
+            _ => (84, 99),
+        };
+        Gpu { architecture, processors, shared_bytes: kib << 10 }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.architecture < 80 {
+            let found = self.architecture;
+            return Err(Error::Unsupported(format!("the CUDA kernels need sm_80 or later, not sm_{found}; use wgpu")));
+        }
+        Ok(())
+    }
+
+    /// The launches of a problem on this GPU.
+    pub fn program(&self, problem: &Problem) -> Result<Program> {
+        self.check()?;
+        if let Some(family) = problem.options().kernels.filter(|&family| family != Family::Mma) {
+            return Err(Error::Unsupported(format!("the CUDA backend has the `mma` kernels, not `{family}`")));
+        }
+        if problem.dtype() == DType::F32 && problem.operation().is_tiled() {
+            return Err(Error::Unsupported("CUDA takes f16 and bf16; convert the inputs, or run f32 on wgpu".into()));
+        }
+        let limits =
+            Limits { binding_bytes: u64::MAX, workgroups: i32::MAX as u32, flops_per_processor: f64::INFINITY };
+        let tile = self.tile(problem)?;
+        Program::new(problem, &Target { family: Family::Mma, tile, redo: None, processors: self.processors, limits })
+    }
+
+    fn tile(&self, problem: &Problem) -> Result<Tile> {
+        let (head_dim, value_dim) = (problem.shape().head_dim as u32, problem.shape().value_dim as u32);
+        let bytes = |tile: Tile| shared_bytes(tile, head_dim, value_dim);
+        if let Some(tile) = problem.options().tile {
+            let warp_keys = tile.keys / tile.key_groups.max(1);
+            let valid = tile.is_plausible()
+                && tile.row_groups * tile.key_groups <= 32
+                && tile.stages >= 2
+                && warp_keys <= 128
+                && tile.keys == warp_keys * tile.key_groups
+                && [tile.group_rows, warp_keys, tile.step].iter().all(|length| length % 16 == 0)
+                && warp_keys % tile.step.min(warp_keys) == 0
+                && bytes(tile) <= self.shared_bytes;
+            return valid
+                .then_some(tile)
+                .ok_or_else(|| Error::invalid("tile", tile, "whole warps of 16x16 blocks that fit shared memory"));
+        }
+        let demand = Demand::of(problem);
+        let entry = TABLE.iter().find(|entry| head_dim.max(value_dim) <= entry.width && demand.rows <= entry.rows);
+        let fitting: Vec<_> =
+            entry.iter().flat_map(|entry| entry.tiles).filter(|&&tile| bytes(tile) <= self.shared_bytes).collect();
+        let busy = fitting.iter().find(|tile| demand.fills(tile, self.processors));
+        let tile = busy.or(fitting.last()).map_or(SMALLEST, |tile| **tile);
+        // Each resident block also takes 1 KiB for the system.
+        Ok(Tile { resident: tile.resident.min((self.shared_bytes + 1024) / (bytes(tile) + 1024)), ..tile })
+    }
+}

@@ -1,0 +1,145 @@
+//! The family and the tile that each problem gets. Tuned on an H100.
+
+use tilefold_core::plan::{Demand, Limits, Program, Target, Variant};
+use tilefold_core::{DType, Error, Family, Problem, Result, Stage, Tile};
+use tilefold_shaders::{Geometry, Key};
+
+use crate::Profile;
+
+/// With at most this many rows, attention is bound by memory and the matrix unit has nothing to add.
+const FEW_ROWS: u64 = 8;
+/// How much faster than `core` a watchdog may assume `matrix` to be.
+const MATRIX_SPEED: f64 = 4.0;
+
+/// What a tile is chosen for.
+struct Request<'a> {
+    profile: &'a Profile,
+    demand: Demand,
+    variant: Variant,
+}
+
+impl Request<'_> {
+    fn dim(&self) -> u32 {
+        self.variant.head_dim.max(self.variant.value_dim)
+    }
+
+    fn fits(&self, family: Family, tile: Tile) -> bool {
+        let limits = &self.profile.limits;
+        Geometry::new(family, &Variant { tile, ..self.variant }, &self.profile.abilities).is_some_and(|geometry| {
+            geometry.workgroup_bytes <= limits.max_compute_workgroup_storage_size
+                && geometry.threads
+                    <= limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x)
+        })
+    }
+
+    /// The first tile that fits the device, is not mostly empty and keeps the device busy; else the last that fits.
+    fn pick(&self, family: Family, tiles: impl IntoIterator<Item = Tile>) -> Option<Tile> {
+        let mut fitting: Vec<Tile> = tiles.into_iter().filter(|&tile| self.fits(family, tile)).collect();
+        fitting.dedup_by_key(|tile| tile.rows());
+        let suits = |tile: &&Tile| {
+            u64::from(tile.rows()) < 2 * self.demand.rows && self.demand.fills(tile, self.profile.processors)
+        };
+        fitting.iter().find(suits).or(fitting.last()).copied()
+    }
+
+    fn core(&self) -> Option<Tile> {
+        let (rows, resident) = if self.profile.many_registers { (4, 2) } else { (2, 4) };
+        if self.demand.rows <= FEW_ROWS {
+            let rows = (self.demand.rows as u32).next_power_of_two().min(rows);
+            let row_groups = (self.demand.rows as u32).div_ceil(rows).next_power_of_two();
+            let key_groups = (128 / Geometry::team_lanes(self.dim(), rows, 16) / row_groups).clamp(2, 32);
+            return self
+                .pick(Family::Core, [Tile::new([row_groups, rows], [key_groups, 4 * key_groups], 1, 16, resident)]);
+        }
+        let lanes = Geometry::team_lanes(self.dim(), rows, 16);
+        let tile =
+            |threads: u32, keys: u32| Tile::new([threads / lanes, rows], [1, keys], 1, 16, resident * 128 / threads);
+        self.pick(Family::Core, [128, 64].into_iter().flat_map(|threads| [16, 8, 4].map(|keys| tile(threads, keys))))
+    }
+
+    fn matrix(&self) -> Option<Tile> {
+        let (side, lanes) = (self.profile.abilities.matrix?, self.profile.abilities.subgroups?.least);
+        let tall = self.profile.many_registers && self.dim() <= 128;
+        let shapes: &[[u32; 2]] =
+            if tall { &[[4, 32], [4, 16], [2, 16], [1, 16]] } else { &[[4, 16], [2, 16], [1, 16]] };
+        let tile = move |&[groups, rows]: &[u32; 2], keys: u32| {
+            Tile::new([groups, rows.min(lanes).max(side)], [1, keys], 1, 1, 8 / groups)
+        };
+        // A software driver's compile time grows steeply with each lane's share of a tile.
+        let keys: &[u32] = if self.profile.abilities.software { &[16] } else { &[32, 16] };
+        self.pick(Family::Matrix, shapes.iter().flat_map(|shape| keys.iter().map(move |&keys| tile(shape, keys))))
+    }
+}
+
+impl Profile {
+    /// The kernel families that the device can run, fastest first.
+    pub fn families(&self) -> Vec<Family> {
+        self.abilities.matrix.map(|_| Family::Matrix).into_iter().chain([Family::Core]).collect()
+    }
+
+    /// The WGSL of each launch of a problem on this device.
+    pub fn shaders(&self, problem: &Problem) -> Result<Vec<String>> {
+        let program = self.program(problem)?;
+        program
+            .stage(Stage::All)
+            .iter()
+            .map(|launch| Key::new(launch, program.choice().family, self.abilities).render())
+            .collect()
+    }
+
+    /// The launches of a problem on this device.
+    pub fn program(&self, problem: &Problem) -> Result<Program> {
+        let (shape, options) = (problem.shape(), problem.options());
+        if let Some(family) = options.kernels.filter(|family| !self.families().contains(family)) {
+            let known: Vec<_> = self.families().iter().map(|family| format!("`{family}`")).collect();
+            return Err(Error::Unsupported(format!(
+                "this device has the kernels {}, not `{family}`",
+                known.join(" and ")
+            )));
+        }
+        let variant =
+            Variant { head_dim: shape.head_dim as u32, value_dim: shape.value_dim as u32, ..Variant::default() };
+        let request = Request { profile: self, demand: Demand::of(problem), variant };
+        let (family, tile) = choose(&request, problem)?;
+        let declines = family == Family::Matrix && problem.dtype() == DType::Bf16;
+        let exact = Request { demand: Demand { rows: tile.rows().into(), keys: 0, units: u32::MAX.into() }, ..request };
+        let limits = Limits {
+            // Kernels index elements with 32 bits.
+            binding_bytes: self.limits.max_storage_buffer_binding_size.min(self.limits.max_buffer_size).min(1 << 32),
+            workgroups: self.limits.max_compute_workgroups_per_dimension.min(1 << 30),
+            flops_per_processor: self.flops_per_processor * if family == Family::Matrix { MATRIX_SPEED } else { 1.0 },
+        };
+        let redo = declines.then(|| exact.core().ok_or_else(no_tile)).transpose()?;
+        Program::new(problem, &Target { family, tile, redo, processors: self.processors, limits })
+    }
+}
+
+fn no_tile() -> Error {
+    Error::Unsupported("no tile of these kernels fits this device's workgroup limits at this head dimension".into())
+}
+
+fn choose(request: &Request, problem: &Problem) -> Result<(Family, Tile)> {
+    let options = problem.options();
+    let objection = match problem.dtype() {
+        _ if !problem.operation().is_tiled() => None,
+        DType::F32 => Some("f32, which the matrix unit would narrow"),
+        DType::Bf16 if options.batch_invariant => Some("bf16 in batch-invariant mode"),
+        _ => None,
+    };
+    let matrix = match (options.kernels, objection) {
+        (Some(Family::Matrix), Some(what)) => {
+            return Err(Error::Unsupported(format!("the `matrix` kernels do not take {what}; use `core`")));
+        }
+        (Some(Family::Matrix), None) => Some(request.matrix().ok_or_else(no_tile)?),
+        (None, None) if request.demand.rows > FEW_ROWS && !request.profile.abilities.software => request.matrix(),
+        _ => None,
+    };
+    let family = if matrix.is_some() { Family::Matrix } else { Family::Core };
+    match options.tile {
+        Some(tile) if request.fits(family, tile) && tile.is_plausible() => Ok((family, tile)),
+        Some(tile) => {
+            Err(Error::invalid("tile", tile, format!("one that the `{family}` kernels can have on this device")))
+        }
+        None => Ok((family, matrix.or_else(|| request.core()).ok_or_else(no_tile)?)),
+    }
+}

@@ -1,0 +1,120 @@
+//! `tilefold run`.
+
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use tilefold::Role::*;
+use tilefold::{Alignment, Operation, Options, Problem, Role, Stage, Tensors, Window, files, reference};
+
+use crate::devices::{Chosen, Selection};
+
+const INPUTS: &[Role] = &[
+    Q,
+    K,
+    V,
+    CuSeqlensQ,
+    CuSeqlensK,
+    KCache,
+    VCache,
+    BlockTable,
+    CacheSeqlens,
+    CacheBatchIdx,
+    CacheLeftpad,
+    RotaryCos,
+    RotarySin,
+    AlibiSlopes,
+    Sinks,
+];
+
+#[derive(Args)]
+pub struct Arguments {
+    /// The tensors: q, k and v as [B, S, H, D], or others that docs/semantics.md names
+    #[arg(value_name = "IN.safetensors")]
+    input: PathBuf,
+    /// Where to write out and lse
+    #[arg(long, value_name = "OUT.safetensors")]
+    out: PathBuf,
+    /// Let no query see a key after its own position
+    #[arg(long)]
+    causal: bool,
+    /// Stand the first query at the first key, not the last at the last
+    #[arg(long)]
+    top_left: bool,
+    /// How many keys a query sees to its left and right; -1 is unbounded
+    #[arg(long, value_name = "L,R", allow_hyphen_values = true, value_parser = window)]
+    window: Option<Window>,
+    /// What multiplies q·k [default: D^-1/2]
+    #[arg(long, allow_hyphen_values = true)]
+    scale: Option<f32>,
+    /// Turn each score s into C·tanh(s / C); 0 is no cap
+    #[arg(long, value_name = "C", allow_hyphen_values = true)]
+    softcap: Option<f32>,
+    /// Split each sequence's keys into this many parts; 0 leaves it to the planner
+    #[arg(long, value_name = "N")]
+    splits: Option<u32>,
+    /// Pair neighbouring elements in rotary embedding
+    #[arg(long)]
+    rotary_interleaved: bool,
+    /// Write f32 instead of the inputs' dtype
+    #[arg(long)]
+    f32_output: bool,
+}
+
+fn window(text: &str) -> Result<Window, String> {
+    let side = |text: &str| if text.trim() == "-1" { Some(None) } else { text.trim().parse().ok().map(Some) };
+    let sides = text.split_once(',').and_then(|(left, right)| Some(Window { left: side(left)?, right: side(right)? }));
+    sides.ok_or_else(|| "expected two numbers of at least -1, as in 1023,0".into())
+}
+
+pub fn main(selection: &Selection, arguments: &Arguments, out: &mut impl Write) -> Result<()> {
+    let options = Options {
+        causal: arguments.causal,
+        alignment: if arguments.top_left { Alignment::TopLeft } else { Alignment::BottomRight },
+        window: arguments.window.unwrap_or_default(),
+        scale: arguments.scale,
+        softcap: arguments.softcap.filter(|&cap| cap != 0.0),
+        splits: arguments.splits.filter(|&splits| splits != 0),
+        rotary_interleaved: arguments.rotary_interleaved,
+        f32_output: arguments.f32_output,
+        kernels: selection.kernels,
+        ..Options::default()
+    };
+    let (input, output) = (&arguments.input, fs::canonicalize(&arguments.out).unwrap_or(arguments.out.clone()));
+    let read = || Ok::<_, anyhow::Error>(files::read(&fs::read(input)?, INPUTS)?);
+    let inputs = read().with_context(|| format!("cannot read {}", input.display()))?;
+    ensure!(
+        fs::canonicalize(input).ok().as_ref() != Some(&output),
+        "--out is the input file, whose tensors would be lost"
+    );
+    let problem = Problem::new(Operation::Forward, inputs.map(|tensor| tensor.layout().clone()), &options)?;
+    reference::check_indices(&problem, &inputs)?;
+
+    let Chosen { device, made: plan, .. } = selection.plan(&problem)?;
+    let tensors = plan.complete(&device.upload_all(&inputs)?.as_ref())?;
+    plan.run(Stage::All, &tensors.as_ref())?;
+    let results = [Out, Lse]
+        .map(|role| Ok((role, tensors.require(role)?.read()?)))
+        .into_iter()
+        .collect::<Result<Tensors<_>>>()?;
+    save(&output, &files::write(&results)?).with_context(|| format!("cannot write {}", arguments.out.display()))?;
+    let written: Vec<_> = results.iter().map(|(role, tensor)| format!("{role} {:?}", tensor.shape())).collect();
+    Ok(writeln!(out, "wrote {} to {} with {} on {device}", written.join(", "), arguments.out.display(), plan.choice())?)
+}
+
+/// Writes a file whole or not at all.
+fn save(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
+    if path.exists() && !path.is_file() {
+        return fs::write(path, bytes);
+    }
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let mut file = tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path))?;
+    if let Ok(old) = fs::metadata(path) {
+        file.as_file().set_permissions(old.permissions())?;
+    }
+    file.write_all(bytes)?;
+    file.persist(path)?;
+    Ok(())
+}

@@ -1,0 +1,19 @@
+//! One table of cases, and one harness that holds any device and kernel family to the CPU reference.
+//!
+//! The tests and `tilefold check` both run it.
+
+mod accuracy;
+mod case;
+mod harness;
+mod inputs;
+mod relayout;
+mod table;
+
+pub use accuracy::{compare, sampled_error, tolerance};
+pub use case::{Case, Fault};
+pub use harness::{Outcome, Subject};
+pub use inputs::{Batch, Storage, indices, normal};
+pub use table::{Entry, property_cases, sample, table};
+
+/// Why a result was not accepted.
+pub type Failure = Box<dyn std::error::Error + Send + Sync>;

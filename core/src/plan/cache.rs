@@ -1,0 +1,70 @@
+//! The launches that write a KV cache.
+
+use super::builder::{Builder, Call, scratch, status};
+use super::region::{Axis, View};
+use super::sweep::Schedule;
+use super::{Kernel, Placement, Variant};
+use crate::{Result, Role};
+
+const PAIRS: [(Role, Role); 2] = [(Role::K, Role::KCache), (Role::V, Role::VCache)];
+
+/// Moves the rows of `tokens` tokens in each sequence from one view to another.
+fn place(builder: &mut Builder, how: Placement, [from, to]: [View; 2], more: &[View], tokens: u64) -> Result<()> {
+    if from.width == 0 || to.width == 0 && how == Placement::Append {
+        return Ok(());
+    }
+    let mut extent = builder.extent();
+    extent[Axis::Token as usize] = tokens;
+    if how != Placement::Rotate {
+        extent[Axis::Member as usize] = 1;
+    }
+    let variant = Variant { value_dim: from.width as u32, ..Variant::default() };
+    let views = [&[from.named("source"), to.named("sink").written()], more].concat();
+    builder.spread_rows(&Call { kernel: Kernel::Place(how), variant, views }, extent)
+}
+
+/// The rows of new keys or values.
+fn new_rows(builder: &Builder, role: Role) -> Result<View> {
+    Ok(View::rows(role, builder.problem.layouts().require(role)?, [Axis::Batch, Axis::Token], 1))
+}
+
+/// Appends the new tokens, and rotates the queries into `rotated` if there are rotary tables.
+pub(super) fn append(builder: &mut Builder, schedule: &Schedule, rotated: Option<View>) -> Result<()> {
+    let tables = builder.whole(&[Role::RotaryCos, Role::RotarySin]);
+    let records = scratch("records", &schedule.records);
+    let pages = scratch("pages", &schedule.pages);
+    for (new, cache) in PAIRS {
+        let more = [&[records.clone(), pages.clone()][..], if new == Role::K { &tables[..] } else { &[] }].concat();
+        let views = [new_rows(builder, new)?, builder.key_rows(cache)?];
+        place(builder, Placement::Append, views, &more, builder.params.new_tokens as u64)?;
+    }
+    if let Some(rotated) = rotated {
+        let views = [builder.query_rows(Role::Q)?, rotated];
+        place(builder, Placement::Rotate, views, &[tables, vec![records]].concat(), builder.params.queries as u64)?;
+    }
+    Ok(())
+}
+
+pub(super) fn write(builder: &mut Builder) -> Result<()> {
+    let more = [builder.whole(&[Role::SlotMapping]).remove(0).named("pages"), status()];
+    for (new, cache) in PAIRS {
+        let views = [new_rows(builder, new)?, builder.key_rows(cache)?];
+        place(builder, Placement::Slots, views, &more, builder.params.new_tokens as u64)?;
+    }
+    Ok(())
+}
+
+/// Pages go through the workspace, so that the pair of a copy need not lie in one binding, and so that a page can be
+/// both read and overwritten.
+pub(super) fn copy(builder: &mut Builder) -> Result<()> {
+    let layouts = builder.problem.layouts();
+    let more = [builder.whole(&[Role::PageCopies]).remove(0).named("pages"), status()];
+    let tokens = layouts.require(Role::PageCopies)?.shape()[0] * builder.params.page_size as usize;
+    for (_, cache) in PAIRS {
+        let shape = layouts.require(cache)?.shape();
+        let (held, pool) = (builder.scratch_rows(cache, &[tokens, shape[2], shape[3]], 1), builder.key_rows(cache)?);
+        place(builder, Placement::Gather, [pool.clone(), held.clone()], &more, tokens as u64)?;
+        place(builder, Placement::Scatter, [held, pool], &more, tokens as u64)?;
+    }
+    Ok(())
+}

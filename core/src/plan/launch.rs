@@ -1,0 +1,149 @@
+//! One kernel launch, in terms that both backends understand.
+
+use std::ops::Range;
+
+use serde::Serialize;
+
+use super::Params;
+use crate::{DType, Role, Tile};
+
+/// A kernel that every backend has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kernel {
+    /// Checks each sequence's pages and copies them into the workspace.
+    Pages,
+    /// Checks the lengths and writes the work list.
+    Schedule,
+    /// Attention on one tile, in the target's family.
+    Attend,
+    /// Attention on the tiles that [`Kernel::Attend`] declined.
+    Redo,
+    /// Merges the partial results of split tiles.
+    Merge,
+    /// Merges two states that the caller holds.
+    Combine,
+    /// Moves rows into or out of a cache.
+    Place(Placement),
+}
+
+/// Where [`Kernel::Place`] puts each row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Placement {
+    /// After its sequence's cached tokens, rotated if there are tables.
+    Append,
+    /// At the same index, rotated.
+    Rotate,
+    /// At its slot.
+    Slots,
+    /// From the first page of each pair, one after another.
+    Gather,
+    /// Into the second page of each pair.
+    Scatter,
+}
+
+impl Kernel {
+    /// The names of the kernel's operands in order, the optional ones included.
+    pub fn operands(self) -> &'static [&'static str] {
+        match self {
+            Kernel::Pages => &[
+                "cu_seqlens_q",
+                "cu_seqlens_k",
+                "cache_seqlens",
+                "cache_batch_idx",
+                "cache_leftpad",
+                "records",
+                "block_table",
+                "pages",
+            ],
+            Kernel::Schedule => &[
+                "cu_seqlens_q",
+                "cu_seqlens_k",
+                "cache_seqlens",
+                "cache_batch_idx",
+                "cache_leftpad",
+                "records",
+                "items",
+                "status",
+            ],
+            Kernel::Attend | Kernel::Redo => &["q", "k", "v", "out", "lse", "alibi_slopes", "sinks", "workspace"],
+            Kernel::Merge => &["out", "lse", "sinks", "workspace"],
+            Kernel::Combine => &["out_a", "lse_a", "out_b", "lse_b", "out", "lse"],
+            Kernel::Place(_) => &["source", "sink", "rotary_cos", "rotary_sin", "records", "pages", "status"],
+        }
+    }
+}
+
+/// What a kernel is specialised for. A kernel that has no use for a field gets its default.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
+pub struct Variant {
+    /// The workgroup's tile.
+    pub tile: Tile,
+    /// Elements of a query or a key.
+    pub head_dim: u32,
+    /// Elements of a value.
+    pub value_dim: u32,
+    /// Whether every row is a whole number of aligned runs of 8 elements.
+    pub aligned: bool,
+    /// Whether items come from the work list, and not from the workgroup's index.
+    pub listed: bool,
+    /// Tokens in a page, or 0 without pages.
+    pub page_size: u32,
+    /// Whether only some of the pool's pages are bound.
+    pub partial_pool: bool,
+    /// Whether scores are capped.
+    pub softcap: bool,
+    /// Whether scores get ALiBi.
+    pub alibi: bool,
+    /// Whether the scale is not positive, so that the largest product is not the largest score.
+    pub unordered: bool,
+    /// Whether probabilities are dropped.
+    pub dropout: bool,
+}
+
+/// Whose memory an operand lies in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// One of the caller's tensors.
+    Tensor(Role),
+    /// The caller's workspace.
+    Workspace,
+    /// The backend's [`Status`](crate::Status).
+    Status,
+}
+
+/// A tensor as a kernel sees it: rows at `offset + batch * strides[0] + token * strides[1] + head * strides[2]`.
+#[derive(Clone, Debug)]
+pub struct Operand {
+    /// One of [`Kernel::operands`].
+    pub name: &'static str,
+    /// Its memory.
+    pub source: Source,
+    /// Its elements' type.
+    pub dtype: DType,
+    /// Whether the kernel may write it.
+    pub writable: bool,
+    /// Whether its rows are a head's elements, which kernels move in runs.
+    pub wide: bool,
+    /// Where the whole tensor's first element lies, in elements.
+    pub offset: u64,
+    /// The steps between rows, in elements.
+    pub strides: [u64; 3],
+    /// The bytes of the memory that this launch can touch.
+    pub bytes: Range<u64>,
+}
+
+/// A kernel with its arguments.
+#[derive(Clone, Debug)]
+pub struct Launch {
+    /// What to run.
+    pub kernel: Kernel,
+    /// What to specialise it for.
+    pub variant: Variant,
+    /// How many workgroups.
+    pub workgroups: u32,
+    /// Its scalar arguments.
+    pub params: Params,
+    /// Its tensors.
+    pub operands: Vec<Operand>,
+}

@@ -1,0 +1,172 @@
+//! Attention, one row at a time.
+
+use rayon::prelude::*;
+
+use super::{Sequence, State, cache, sequences, softmax};
+use crate::{HostTensor, Problem, Result, Role, Tensors};
+
+/// The index of a row in a dense or packed tensor, from its token counted through the whole batch.
+pub(super) fn token_index(tensor: &HostTensor, token: usize, head: usize) -> Vec<usize> {
+    match tensor.shape() {
+        [_, length, _, _] => vec![token / length, token % length, head],
+        _ => vec![token, head],
+    }
+}
+
+pub(super) fn dot(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+/// Adds `weight * row` to `sum`.
+pub(super) fn accumulate(sum: &mut [f64], weight: f64, row: &[f64]) {
+    sum.iter_mut().zip(row).for_each(|(sum, element)| *sum += weight * element);
+}
+
+/// A 32-bit hash in which each input bit changes each output bit about half the time.
+fn mix(x: u32) -> u32 {
+    let x = (x ^ (x >> 16)).wrapping_mul(0x7feb_352d);
+    let x = (x ^ (x >> 15)).wrapping_mul(0x846c_a68b);
+    x ^ (x >> 16)
+}
+
+/// An attention call whose rows can be computed singly, so that a sample of a large one can be checked.
+pub struct Attention<'a> {
+    pub(super) problem: &'a Problem,
+    tensors: Tensors<HostTensor>,
+    sequences: Vec<Sequence>,
+    slopes: Vec<f64>,
+    sinks: Vec<f64>,
+}
+
+/// One sequence's keys and values for one KV head.
+pub(super) struct Context {
+    pub keys: Vec<Vec<f64>>,
+    pub values: Vec<Vec<f64>>,
+}
+
+/// One query's softmax.
+pub(super) struct Weights {
+    /// The keys that it sees.
+    pub seen: Vec<usize>,
+    /// Their probabilities, and then the sink's.
+    pub shares: Vec<f64>,
+    /// What dropout multiplies each probability by.
+    pub kept: Vec<f64>,
+    pub lse: f64,
+}
+
+impl<'a> Attention<'a> {
+    /// Reads the lengths, and appends any new tokens to its own copy of the cache.
+    pub fn new(problem: &'a Problem, tensors: &Tensors<HostTensor>) -> Result<Self> {
+        let mut tensors = tensors.clone();
+        let sequences = sequences::read(problem, &tensors)?;
+        if problem.written().contains(&Role::KCache) {
+            cache::append(problem, &sequences, &mut tensors)?;
+        }
+        let column =
+            |role: Role, absent: f64| tensors.get(role).map_or(vec![absent], |tensor| tensor.values().collect());
+        let (slopes, sinks) = (column(Role::AlibiSlopes, 0.0), column(Role::Sinks, f64::NEG_INFINITY));
+        Ok(Attention { problem, tensors, sequences, slopes, sinks })
+    }
+
+    /// The call's sequences.
+    pub fn sequences(&self) -> &[Sequence] {
+        &self.sequences
+    }
+
+    /// The results of one head for some queries of one sequence, counted from its first.
+    ///
+    /// # Panics
+    /// If the sequence, the head or a query does not exist.
+    pub fn rows(&self, b: usize, head: usize, queries: &[usize]) -> Vec<State> {
+        let context = self.context(b, head / self.problem.shape().group());
+        queries.par_iter().map(|&i| self.state(&self.weights(b, head, i, &context), &context)).collect()
+    }
+
+    /// Every row of `out` in order. Packed rows outside every sequence see no key.
+    pub(super) fn all_rows(&self) -> Vec<State> {
+        let shape = self.problem.shape();
+        let unseen = |row: usize| State { out: vec![0.0; shape.value_dim], lse: self.sink(row % shape.heads) };
+        let mut rows: Vec<State> = (0..shape.total_queries() * shape.heads).map(unseen).collect();
+        for (b, sequence) in self.sequences.iter().enumerate() {
+            let queries: Vec<usize> = (0..sequence.queries.len()).collect();
+            let heads: Vec<_> = (0..shape.heads).into_par_iter().map(|head| self.rows(b, head, &queries)).collect();
+            for (head, states) in heads.into_iter().enumerate() {
+                sequence
+                    .queries
+                    .clone()
+                    .zip(states)
+                    .for_each(|(token, state)| rows[token * shape.heads + head] = state);
+            }
+        }
+        rows
+    }
+
+    pub(super) fn tensor(&self, role: Role) -> &HostTensor {
+        self.tensors.get(role).expect("a valid problem has this tensor")
+    }
+
+    /// A row of a tensor that is shaped like the queries.
+    pub(super) fn query_row(&self, role: Role, b: usize, head: usize, i: usize) -> Vec<f64> {
+        self.tensor(role).row(&token_index(self.tensor(role), self.sequences[b].queries.start + i, head))
+    }
+
+    pub(super) fn context(&self, b: usize, kv_head: usize) -> Context {
+        let gather = |role: Role| {
+            let tensor = self.tensor(role);
+            let row = |[batch, row]: [usize; 2]| tensor.row(&[batch, row, kv_head][4 - tensor.shape().len()..]);
+            self.sequences[b].keys.iter().map(|place| place.map(row).unwrap_or_default()).collect()
+        };
+        let [k, v] = if self.problem.shape().is_cached() { [Role::KCache, Role::VCache] } else { [Role::K, Role::V] };
+        Context { keys: gather(k), values: gather(v) }
+    }
+
+    /// A score before ALiBi.
+    pub(super) fn capped(&self, q: &[f64], k: &[f64]) -> f64 {
+        let score = f64::from(self.problem.scale()) * dot(q, k);
+        self.problem.options().softcap.map_or(score, |cap| f64::from(cap) * (score / f64::from(cap)).tanh())
+    }
+
+    pub(super) fn weights(&self, b: usize, head: usize, i: usize, context: &Context) -> Weights {
+        let options = self.problem.options();
+        let (q, p) = (self.query_row(Role::Q, b, head, i), self.sequences[b].position + i as i64);
+        let sees = |&j: &usize| {
+            let ahead = j as i64 - p;
+            !(options.causal && ahead > 0)
+                && options.window.left.is_none_or(|left| -ahead <= i64::from(left))
+                && options.window.right.is_none_or(|right| ahead <= i64::from(right))
+        };
+        let seen: Vec<usize> = (0..context.keys.len()).filter(sees).collect();
+        let slope = self.slopes[(b * self.problem.shape().heads + head) % self.slopes.len()];
+        let score = |&j: &usize| self.capped(&q, &context.keys[j]) - slope * (p - j as i64).abs() as f64;
+        let (lse, shares) = softmax(&seen.iter().map(score).chain([self.sink(head)]).collect::<Vec<_>>());
+        Weights { kept: seen.iter().map(|&j| self.kept(b, head, i, j)).collect(), seen, shares, lse }
+    }
+
+    pub(super) fn state(&self, weights: &Weights, context: &Context) -> State {
+        let mut out = vec![0.0; self.problem.shape().value_dim];
+        for (n, &j) in weights.seen.iter().enumerate() {
+            accumulate(&mut out, weights.shares[n] * weights.kept[n], &context.values[j]);
+        }
+        State { out, lse: weights.lse }
+    }
+
+    fn sink(&self, head: usize) -> f64 {
+        self.sinks[head % self.sinks.len()]
+    }
+
+    fn kept(&self, b: usize, head: usize, i: usize, j: usize) -> f64 {
+        let options = self.problem.options();
+        let Some(dropout) = options.dropout else { return 1.0 };
+        let (offsets, probability) = (options.offsets, f64::from(dropout.probability));
+        let counters = [b as u32, offsets.head.wrapping_add(head as u32), offsets.query + i as u32];
+        let row =
+            counters.into_iter().fold(mix(dropout.seed as u32), |state, counter| mix(state.wrapping_add(counter)));
+        let column = mix(mix((dropout.seed >> 32) as u32 ^ 0x9e37_79b9).wrapping_add(offsets.key + j as u32));
+        if f64::from(mix(row ^ column)) < (probability * 2f64.powi(32)).floor() {
+            0.0
+        } else {
+            1.0 / (1.0 - probability)
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Everything that a shader's text depends on.
+
+use serde::Serialize;
+use tilefold_core::plan::{Kernel, Launch, Operand, Variant};
+use tilefold_core::{DType, Family, Tile};
+
+use crate::Abilities;
+
+/// A storage buffer of a shader. Bindings 0 and 1 are the params and the views, and these follow in order.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct Binding {
+    /// Whether it is declared `read_write`.
+    pub writable: bool,
+    pub(crate) name: &'static str,
+    pub(crate) dtype: DType,
+    index: usize,
+    /// The array's element type.
+    element: &'static str,
+    /// How many elements of a row the kernel moves at a time, or 0 if it moves single ones.
+    run: u32,
+    /// Whether an array element is one such run.
+    vectors: bool,
+}
+
+/// Identifies a shader.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Key {
+    pub(crate) kernel: Kernel,
+    /// The family that the shader belongs to. Kernels without a tile are all `core`.
+    pub family: Family,
+    pub(crate) variant: Variant,
+    pub(crate) abilities: Abilities,
+    /// Its storage buffers.
+    pub bindings: Vec<Binding>,
+}
+
+impl Key {
+    /// The shader of a launch that was planned for `family`.
+    pub fn new(launch: &Launch, family: Family, abilities: Abilities) -> Self {
+        let (kernel, variant) = (launch.kernel, launch.variant);
+        let tiled = variant.tile != Tile::default();
+        let family = if tiled && kernel != Kernel::Redo { family } else { Family::Core };
+        let binding = |(index, operand): (usize, &Operand)| {
+            let Operand { name, dtype, writable, wide, .. } = *operand;
+            let feeds_matrices = family == Family::Matrix && ["q", "k", "v"].contains(&name);
+            let run = if feeds_matrices { 8 } else { 4 * u32::from(wide) };
+            let vectors = wide && variant.aligned;
+            let element = match name {
+                "records" => "Record",
+                "items" => "Item",
+                "workspace" => "vec4<u32>",
+                "status" => "atomic<u32>",
+                _ if dtype == DType::I32 => "i32",
+                _ if vectors && run as usize * dtype.size() == 8 => "vec2<u32>",
+                _ if vectors => "vec4<u32>",
+                _ if writable && dtype.size() == 2 => "atomic<u32>",
+                _ => "u32",
+            };
+            Binding { writable, name, dtype, index, element, run, vectors }
+        };
+        let bindings = launch.operands.iter().enumerate().map(binding).collect();
+        // WGSL always scales before it compares scores, so the scale's sign needs no shader of its own.
+        Key { kernel, family, variant: Variant { unordered: false, ..variant }, abilities, bindings }
+    }
+}

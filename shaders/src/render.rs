@@ -1,0 +1,117 @@
+//! From a key to WGSL.
+
+use std::sync::LazyLock;
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{AutoEscape, Environment, UndefinedBehavior};
+use serde::Serialize;
+use tilefold_core::plan::{self, Field, Kernel, Placement, Variant};
+use tilefold_core::{DType, Error, Family, Result};
+
+use crate::{Binding, Geometry, Key};
+
+macro_rules! files {
+    ($($name:literal,)*) => { &[$(($name, include_str!(concat!("../wgsl/", $name))),)*] };
+}
+
+const FILES: &[(&str, &str)] = files![
+    "combine.wgsl",
+    "core/forward.wgsl",
+    "core/team.wgsl",
+    "matrix/forward.wgsl",
+    "matrix/macros.wgsl",
+    "matrix/memory.wgsl",
+    "merge.wgsl",
+    "pages.wgsl",
+    "place.wgsl",
+    "schedule.wgsl",
+    "shared/item.wgsl",
+    "shared/keys.wgsl",
+    "shared/lengths.wgsl",
+    "shared/mask.wgsl",
+    "shared/operand.wgsl",
+    "shared/prelude.wgsl",
+    "shared/results.wgsl",
+    "shared/rows.wgsl",
+    "shared/score.wgsl",
+    "shared/softmax.wgsl",
+    "shared/state.wgsl",
+    "shared/status.wgsl",
+    "shared/tiles.wgsl",
+];
+
+static TEMPLATES: LazyLock<Result<Environment>> = LazyLock::new(|| {
+    let mut templates = Environment::new();
+    templates.set_syntax(
+        SyntaxConfig::builder().line_statement_prefix("#").keep_trailing_newline(true).build().map_err(broken)?,
+    );
+    templates.set_undefined_behavior(UndefinedBehavior::Strict);
+    templates.set_auto_escape_callback(|_| AutoEscape::None);
+    FILES.iter().try_for_each(|(name, text)| templates.add_template(name, text)).map_err(broken)?;
+    Ok(templates)
+});
+
+fn broken(error: minijinja::Error) -> Error {
+    Error::Device(format!("a shader template is broken: {error:#}"))
+}
+
+/// What templates can refer to.
+#[derive(Serialize)]
+struct Context<'a> {
+    #[serde(flatten)]
+    variant: Variant,
+    #[serde(flatten)]
+    geometry: Geometry,
+    operands: &'a [Binding],
+    /// The operands' names.
+    has: Vec<&'static str>,
+    /// The first operand's dtype.
+    dtype: Option<DType>,
+    placement: Option<Placement>,
+    redo: bool,
+    scalar_arrays: bool,
+    software: bool,
+    browser: bool,
+    structs: [(&'static str, &'static [Field]); 3],
+    item_fields: &'static [Field],
+    constants: Vec<(String, u32)>,
+}
+
+impl Key {
+    /// The shader's text. Its entry point is `main`.
+    pub fn render(&self) -> Result<String> {
+        let unfit =
+            || Error::invalid("tile", self.variant.tile, format!("one that the `{}` kernels can have", self.family));
+        let context = Context {
+            variant: self.variant,
+            geometry: Geometry::new(self.family, &self.variant, &self.abilities).ok_or_else(unfit)?,
+            operands: &self.bindings,
+            has: self.bindings.iter().map(|binding| binding.name).collect(),
+            dtype: self.bindings.first().map(|binding| binding.dtype),
+            placement: if let Kernel::Place(placement) = self.kernel { Some(placement) } else { None },
+            redo: self.kernel == Kernel::Redo,
+            scalar_arrays: self.abilities.scalar_arrays,
+            software: self.abilities.software,
+            browser: self.abilities.browser,
+            structs: plan::STRUCTS,
+            item_fields: plan::STRUCTS[2].1,
+            constants: plan::constants(),
+        };
+        let templates = TEMPLATES.as_ref().map_err(Error::clone)?;
+        templates.get_template(self.file()).and_then(|template| template.render(Serde(context))).map_err(broken)
+    }
+
+    /// The template's name.
+    pub fn file(&self) -> &'static str {
+        match self.kernel {
+            Kernel::Pages => "pages.wgsl",
+            Kernel::Schedule => "schedule.wgsl",
+            Kernel::Attend if self.family == Family::Matrix => "matrix/forward.wgsl",
+            Kernel::Attend | Kernel::Redo => "core/forward.wgsl",
+            Kernel::Merge => "merge.wgsl",
+            Kernel::Combine => "combine.wgsl",
+            Kernel::Place(_) => "place.wgsl",
+        }
+    }
+}

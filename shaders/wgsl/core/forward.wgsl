@@ -1,0 +1,267 @@
+// Attention in plain f32 arithmetic.
+//
+// A team of threads keeps its rows of Q and O in registers, and takes four keys a step, last tile first. With many
+// rows, all teams take the same keys, staged in workgroup memory as f32. With few, each takes its own straight from
+// storage, and they join at the end. Either way the next keys are fetched while these are used.
+#include "shared/prelude.wgsl"
+#include "shared/item.wgsl"
+#include "shared/keys.wgsl"
+#include "shared/results.wgsl"
+#include "shared/softmax.wgsl"
+#include "core/team.wgsl"
+
+#set sides = [("key", "k", key_runs), ("value", "v", value_runs)]
+const KEYS = {{ tile.keys }};
+// Weights are lifted away from underflow, or lowered if values near the top of their range overflow their sum.
+const LIFT = {{ "0.0" if dtype == "f16" else "16.0" }};
+const LOWERED = -40.0;
+
+var<private> queries: array<array<vec4<f32>, {{ key_runs }}>, ROWS>;
+var<private> sums: array<array<vec4<f32>, {{ value_runs }}>, ROWS>;
+var<workgroup> overflowed: atomic<u32>;
+var<workgroup> agreed: u32;
+
+#for side, tensor, runs in sides
+#if staged
+#set turns = (tile.keys * runs * lanes + threads - 1) // threads
+var<workgroup> {{ side }}_tile: array<vec4<f32>, KEYS * {{ runs }} * LANES>;
+var<private> next_{{ side }}s: array<{{ tensor }}_Run, {{ turns }}>;
+
+fn fetch_{{ side }}s(item: Item, keys: Interval, tile: i32) {
+  const RUNS = {{ runs }}u * LANES;
+  #for turn in range(turns)
+  #set at = "(u32(thread) + " ~ turn * threads ~ "u)"
+  next_{{ side }}s[{{ turn }}] = fetch_{{ side }}(item, place_of(item, keys, tile * KEYS + i32({{ at }} / RUNS)), i32({{ at }} % RUNS * 4u));
+  #endfor
+}
+
+fn stage_{{ side }}s() {
+  #for turn in range(turns)
+  if ({{ "true" if (turn + 1) * threads <= tile.keys * runs * lanes else "thread < " ~ (tile.keys * runs * lanes - turn * threads) }}) {
+    {{ side }}_tile[thread + {{ turn * threads }}] = {{ tensor }}_widen(next_{{ side }}s[{{ turn }}]);
+  }
+  #endfor
+}
+
+// This thread's run of key n of the tile.
+fn {{ side }}_run(step: i32, n: i32, run: i32) -> vec4<f32> {
+  return {{ side }}_tile[((step + n) * {{ runs }} + run) * LANES + lane()];
+}
+#else
+var<private> next_{{ side }}s: array<array<{{ tensor }}_Run, {{ runs }}>, 4>;
+
+fn fetch_{{ side }}s(item: Item, places: array<Place, 4>) {
+  #for n in range(4)
+  #for run in range(runs)
+  next_{{ side }}s[{{ n }}][{{ run }}] = fetch_{{ side }}(item, places[{{ n }}], run_column({{ run }}));
+  #endfor
+  #endfor
+}
+
+fn {{ side }}_run(step: i32, n: i32, run: i32) -> vec4<f32> {
+  return {{ tensor }}_widen(next_{{ side }}s[n][run]);
+}
+#endif
+#endfor
+
+// The own row's products with four keys.
+fn multiply_keys(step: i32) -> vec4<f32> {
+  var terms = Slots();
+  #for run in range(key_runs)
+  #for n in range(4)
+  let key_{{ n }}_{{ run }} = key_run(step, {{ n }}, {{ run }});
+  #for s in range(rows)
+  terms[{{ s }}][{{ n }}] = add_dot(terms[{{ s }}][{{ n }}], queries[{{ s }}][{{ run }}], key_{{ n }}_{{ run }});
+  #endfor
+  #endfor
+  #endfor
+  return gather_own(terms);
+}
+
+// Takes four keys into the own row's softmax, and their values into every row's sum.
+fn add_values(step: i32, state: ptr<function, State>, query: Query, products: vec4<f32>, first: i32, visible: vec4<bool>, lift: f32) {
+  let scores = select(vec4(LOWEST), score(query, products, first), visible);
+  let shrink = raise(state, largest(scores));
+  let own = select(vec4(0.0), weigh(*state, scores, lift), visible);
+  (*state).sum += total(own);
+  let weights = spread_own(drop_out(query, own, first), shrink);
+  if ({% for s in range(rows) %}weights.factors[{{ s }}] * {% endfor %}1.0 != 1.0) {
+    #for s in range(rows)
+    #for run in range(value_runs)
+    sums[{{ s }}][{{ run }}] *= weights.factors[{{ s }}];
+    #endfor
+    #endfor
+  }
+  #for n in range(4)
+  #for run in range(value_runs)
+  let value_{{ n }}_{{ run }} = value_run(step, {{ n }}, {{ run }});
+  #for s in range(rows)
+  sums[{{ s }}][{{ run }}] = fma(vec4(weights.values[{{ s }}][{{ n }}]), value_{{ n }}_{{ run }}, sums[{{ s }}][{{ run }}]);
+  #endfor
+  #endfor
+  #endfor
+}
+
+#if staged
+fn attend(item: Item, keys: Interval, query: Query, lift: f32) -> State {
+  var state = EMPTY;
+  fetch_keys(item, keys, (keys.end - 1) / KEYS);
+  fetch_values(item, keys, (keys.end - 1) / KEYS);
+  for (var tile = (keys.end - 1) / KEYS; tile >= keys.begin / KEYS; tile--) {
+    workgroupBarrier();
+    stage_keys();
+    stage_values();
+    workgroupBarrier();
+    fetch_keys(item, keys, tile - 1);
+    fetch_values(item, keys, tile - 1);
+    for (var step = KEYS - 4; step >= 0; step -= 4) {
+      let first = tile * KEYS + step;
+      let visible = sees(item, keys, query.keys, first);
+      #if shuffles
+      if (!subgroupAny(any(visible) && slot_row(0) < item.rows)) {
+        continue;
+      }
+      #endif
+      add_values(step, &state, query, multiply_keys(step), first, visible, lift);
+    }
+  }
+  return state;
+}
+#else
+fn key_group() -> i32 {
+  return team() / {{ tile.row_groups }};
+}
+
+fn places_of(item: Item, keys: Interval, tile: i32) -> array<Place, 4> {
+  let first = tile * KEYS + key_group() * 4;
+  var places = array({% for n in range(4) %}place_of(item, keys, first + {{ n }}), {% endfor %});
+  #for n in range(1, 4) if page_size % 4 == 0
+  places[{{ n }}] = Place(places[0].batch, places[{{ n }}].row, places[0].bound);
+  #endfor
+  return places;
+}
+
+fn attend(item: Item, keys: Interval, query: Query, lift: f32) -> State {
+  var state = EMPTY;
+  var places = places_of(item, keys, (keys.end - 1) / KEYS);
+  fetch_keys(item, places);
+  fetch_values(item, places);
+  for (var tile = (keys.end - 1) / KEYS; tile >= keys.begin / KEYS; tile--) {
+    let first = tile * KEYS + key_group() * 4;
+    places = places_of(item, keys, tile - 1);
+    let products = multiply_keys(0);
+    fetch_keys(item, places);
+    add_values(0, &state, query, products, first, sees(item, keys, query.keys, first), lift);
+    fetch_values(item, places);
+  }
+  return state;
+}
+
+// The same thread of the team that has these rows in another key group.
+fn counterpart(group: i32) -> i32 {
+  return group * ({{ tile.row_groups }} * LANES) + thread % ({{ tile.row_groups }} * LANES);
+}
+
+// Merges the own row's state over all key groups, and returns this group's share.
+fn join_states(state: ptr<function, State>) -> f32 {
+  let own = *state;
+  workgroupBarrier();
+  inbox[thread] = vec4(own.top, own.sum, 0.0, 0.0);
+  workgroupBarrier();
+  var all = EMPTY;
+  #for group in range(tile.key_groups)
+  let theirs_{{ group }} = inbox[counterpart({{ group }})].xy;
+  all.top = max(all.top, theirs_{{ group }}.x);
+  #endfor
+  #for group in range(tile.key_groups)
+  all.sum += theirs_{{ group }}.y * exp2((theirs_{{ group }}.x - all.top) * LOG2_E);
+  #endfor
+  *state = all;
+  return own.sum * exp2((own.top - all.top) * LOG2_E) * reciprocal(all.sum);
+}
+#endif
+
+// Whether any of the workgroup's sums is not finite.
+fn any_overflow() -> bool {
+  var bits = vec4(0u);
+  #for s in range(rows)
+  #for run in range(value_runs)
+  bits = max(bits, bitcast<vec4<u32>>(sums[{{ s }}][{{ run }}]) << vec4(1u));
+  #endfor
+  #endfor
+  if (any(bits >= vec4(0xff000000u))) {
+    atomicStore(&overflowed, 1u);
+  }
+  workgroupBarrier();
+  if (thread == 0) {
+    agreed = atomicLoad(&overflowed);
+  }
+  return workgroupUniformLoad(&agreed) != 0u;
+}
+
+@compute @workgroup_size(THREADS)
+fn main(id: Invocation) {
+  var keys = Interval();
+  let item = begin(id, &keys);
+  if (item.rows == 0) {
+    return;
+  }
+  var state = EMPTY;
+  var lift = LIFT;
+  if (!is_empty(keys)) {
+    #for s in range(rows)
+    let row_{{ s }} = row_of(item, slot_row({{ s }}));
+    #for run in range(key_runs)
+    queries[{{ s }}][{{ run }}] = q_load(q_row(item.sequence, item.token + row_{{ s }}.step, row_{{ s }}.head), run_column({{ run }}), HEAD_DIM);
+    #endfor
+    #endfor
+    let query = query_of(item, keys, slot_row(0));
+    #if dtype == "f16"
+    state = attend(item, keys, query, lift);
+    #else
+    atomicStore(&overflowed, 0u);
+    workgroupBarrier();
+    loop {
+      state = attend(item, keys, query, lift);
+      if (lift == LOWERED || !any_overflow()) {
+        break;
+      }
+      lift = LOWERED;
+      sums = array<array<vec4<f32>, {{ value_runs }}>, ROWS>();
+    }
+    #endif
+  }
+
+  var factor = reciprocal(state.sum);
+  state.sum *= exp2(-lift);
+  #if staged
+  factor *= deliver_state(item, slot_row(0), state, lane() < ROWS);
+  workgroupBarrier();
+  let all = spread_own(vec4(0.0), factor);
+  #for s in range(rows)
+  if (slot_row({{ s }}) < item.rows) {
+    let row = destination(item, slot_row({{ s }}));
+    #for run in range(value_runs)
+    deliver(item, row, run_column({{ run }}), sums[{{ s }}][{{ run }}] * all.factors[{{ s }}]);
+    #endfor
+  }
+  #endfor
+  #else
+  factor *= join_states(&state);
+  factor *= deliver_state(item, slot_row(0), state, lane() < ROWS && key_group() == 0);
+  let all = spread_own(vec4(0.0), factor);
+  #for run in range(value_runs)
+  workgroupBarrier();
+  #for s in range(rows)
+  inbox[{{ s }} * THREADS + thread] = sums[{{ s }}][{{ run }}] * all.factors[{{ s }}];
+  #endfor
+  workgroupBarrier();
+  for (var s = key_group(); s < ROWS; s += {{ tile.key_groups }}) {
+    if (slot_row(s) < item.rows) {
+      let sum = {% for group in range(tile.key_groups) %}inbox[s * THREADS + counterpart({{ group }})] + {% endfor %}vec4(0.0);
+      deliver(item, destination(item, slot_row(s)), run_column({{ run }}), sum);
+    }
+  }
+  #endfor
+  #endif
+}

@@ -1,0 +1,31 @@
+// A workgroup array of runs of four elements, with its accessors. It has RUN entries for each run.
+#macro run_array(name, type, runs)
+var<workgroup> {{ name }}: array<{{ type if scalar_arrays else "vec4<" ~ type ~ ">" }}, ({{ runs }}) * RUN>;
+
+fn {{ name }}_get(at: i32) -> vec4<{{ type }}> {
+  return vec4({% for n in range(4 if scalar_arrays else 1) %}{{ name }}[at * RUN + {{ n }}], {% endfor %});
+}
+
+fn {{ name }}_put(at: i32, values: vec4<{{ type }}>) {
+  #for n in range(4 if scalar_arrays else 1)
+  {{ name }}[at * RUN + {{ n }}] = values{{ "[" ~ n ~ "]" if scalar_arrays else "" }};
+  #endfor
+}
+#endmacro
+
+// A loop over matrix blocks. It is unrolled, so that they stay in registers; for a software driver its bound is hidden
+// instead, so that the driver does not unroll it either.
+#macro repeat(name, count)
+#if software
+for (var {{ name }} = 0; {{ name }} < {{ count }} + min(p.cut, 0); {{ name }}++) {
+{{ caller() }}
+}
+#else
+#for value in range(count)
+{
+const {{ name }} = {{ value }};
+{{ caller() }}
+}
+#endfor
+#endif
+#endmacro

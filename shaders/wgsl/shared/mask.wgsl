@@ -1,0 +1,35 @@
+// Which keys a query sees: one interval for each position.
+
+struct Interval {
+  begin: i32,
+  end: i32,
+}
+
+fn is_empty(keys: Interval) -> bool {
+  return keys.begin >= keys.end;
+}
+
+fn overlap(a: Interval, b: Interval) -> Interval {
+  return Interval(max(a.begin, b.begin), min(a.end, b.end));
+}
+
+// Which of four keys from `first` on lie in the interval.
+fn has_keys(keys: Interval, first: i32) -> vec4<bool> {
+  return vec4<u32>(vec4(first - keys.begin) + vec4(0, 1, 2, 3)) < vec4(u32(max(keys.end - keys.begin, 0)));
+}
+
+// Those of `keys` that some position from `first` to `last` sees. With the two exchanged, those that all of them see.
+fn seen(keys: Interval, first: i32, last: i32) -> Interval {
+  return overlap(keys, Interval(first - p.left, last + p.right + 1));
+}
+
+// One of `parts` even shares of the tiles that `keys` touches. Tiles start at multiples of their length.
+fn share(keys: Interval, part: i32, parts: i32) -> Interval {
+  if (parts == 1 || is_empty(keys)) {
+    return keys;
+  }
+  let tiles = ceil_div(keys.end, p.tile_keys) - keys.begin / p.tile_keys;
+  let first = keys.begin / p.tile_keys + part * (tiles / parts) + min(part, tiles % parts);
+  let count = tiles / parts + i32(part < tiles % parts);
+  return overlap(keys, Interval(first * p.tile_keys, (first + count) * p.tile_keys));
+}

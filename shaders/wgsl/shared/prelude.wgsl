@@ -1,0 +1,55 @@
+// What every kernel starts with: the shared structs, and its operands with their accessors.
+#if matrix
+enable f16;
+enable wgpu_cooperative_matrix;
+diagnostic(off, derivative_uniformity);
+#endif
+#if shuffles and browser
+enable subgroups;
+diagnostic(off, subgroup_uniformity);
+#endif
+
+#for name, fields in structs
+struct {{ name }} { {% for field, type in fields %}{{ field }}: {{ type }}, {% endfor %}}
+#endfor
+#for name, value in constants
+const {{ name }} = {{ value }}u;
+#endfor
+
+const THREADS = {{ threads }};
+const HEAD_DIM = {{ head_dim }};
+const VALUE_DIM = {{ value_dim }};
+// Stands in for minus infinity, which WGSL keeps out of arithmetic.
+const LOWEST = -3.4028234e38f;
+const LOG2_E = 1.442695041f;
+
+@group(0) @binding(0) var<uniform> p: Params;
+// Each operand's offset and strides. Offsets count from the binding's start, so they may have wrapped below 0.
+@group(0) @binding(1) var<uniform> views: array<vec4<u32>, 8>;
+
+fn ceil_div(a: i32, b: i32) -> i32 {
+  return (a + b - 1) / b;
+}
+
+fn unpack_f16(word: u32) -> vec2<f32> {
+  return unpack2x16float(word);
+}
+
+fn unpack_bf16(word: u32) -> vec2<f32> {
+  return bitcast<vec2<f32>>(vec2(word << 16u, word & 0xffff0000u));
+}
+
+fn pack_f16(pair: vec2<f32>) -> u32 {
+  return pack2x16float(pair);
+}
+
+fn pack_bf16(pair: vec2<f32>) -> u32 {
+  let bits = bitcast<vec2<u32>>(pair);
+  let rounded = (bits + 0x7fffu + ((bits >> vec2(16u)) & vec2(1u))) >> vec2(16u);
+  let halves = select(rounded, vec2(0x7fc0u), (bits & vec2(0x7fffffffu)) > vec2(0x7f800000u));
+  return halves.x | (halves.y << 16u);
+}
+
+#for operand in operands
+#include "shared/operand.wgsl"
+#endfor

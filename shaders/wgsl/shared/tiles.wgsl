@@ -1,0 +1,29 @@
+// Cutting a sequence's rows into tiles.
+#include "shared/mask.wgsl"
+
+// The rows of tile t of `rows` rows. Tiles count from the end, where a causal mask leaves the most keys.
+fn tile_rows(rows: i32, t: i32) -> Interval {
+  return Interval(max(0, rows - (t + 1) * p.tile_rows), rows - t * p.tile_rows);
+}
+
+// The same item with only some of its rows.
+fn with_rows(whole: Item, wanted: Interval) -> Item {
+  let rows = overlap(wanted, Interval(0, whole.rows));
+  let step = (whole.member + rows.begin) / p.group;
+  var item = whole;
+  item.member += rows.begin - step * p.group;
+  item.token += step;
+  item.position += step;
+  item.index += step;
+  item.rows = max(rows.end - rows.begin, 0);
+  item.slot += rows.begin;
+  return item;
+}
+
+// Tile t of an item that stands for a whole sequence.
+fn take_tile(whole: Item, t: i32) -> Item {
+  var item = with_rows(whole, tile_rows(whole.rows, t));
+  item.slot = whole.slot;
+  item.slot_step = item.rows;
+  return item;
+}

@@ -1,0 +1,3 @@
+//! Tests of the library on every device of this machine. They are one program, so that it is easy to take to a GPU.
+
+mod shaders;
