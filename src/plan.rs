@@ -162,6 +162,8 @@ mod native {
     /// Long enough for a chip to leave its power limit.
     const REST: Duration = Duration::from_millis(100);
 
+    const WAKE: Duration = Duration::from_millis(200);
+
     fn memory(tensor: &Tensor) -> DeviceMemory<'_> {
         let Storage::Cuda(buffer) = &*tensor.storage else { unreachable!("the tensor's device was checked") };
         buffer.memory()
@@ -206,10 +208,15 @@ mod native {
                     self.capture(stage, sets).and_then(|graph| rest().and_then(|()| graph.time(REPLAYS)))?
                 }
                 Kind::Wgpu(backend) => {
-                    rest()?;
                     let record = |encoder: &mut _| {
                         sets.iter().try_for_each(|tensors| self.encode(backend, stage, tensors, encoder))
                     };
+                    // Unlike CUDA, graphics drivers leave an idle GPU at a low clock until they have seen it busy.
+                    let start = Instant::now();
+                    while start.elapsed() < WAKE {
+                        pollster::block_on(backend.time(REPLAYS, record))?;
+                    }
+                    rest()?;
                     pollster::block_on(backend.time(REPLAYS, record))?
                 }
                 Kind::Reference => vec![host],

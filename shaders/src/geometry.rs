@@ -22,8 +22,7 @@ pub struct Abilities {
     pub matrix: Option<u32>,
     /// Whether matrices have to be loaded from arrays of scalars, as on Metal.
     pub scalar_arrays: bool,
-    /// Whether the driver runs on the CPU. Mesa's takes subgroup barriers for workgroup ones, so that all subgroups have
-    /// to pass the same ones, and needs minutes to compile unrolled matrix products.
+    /// Whether the driver runs on the CPU. Mesa's needs minutes to compile unrolled matrix products.
     pub software: bool,
     /// Whether a browser compiles the shaders.
     pub browser: bool,
@@ -102,7 +101,8 @@ impl Geometry {
         let pitch = |dim: u32| (dim.next_multiple_of(matrix) / 8) | 1;
         let scratch = tile.keys / 4 + 1 + tile.step % 2 + tile.keys / 8 + 1;
         let chunks = tile.stages * tile.keys * (pitch(head_dim) + pitch(value_dim)) + tile.rows() * scratch;
-        let valid = tile.key_groups == 1
+        let valid = widths.least == widths.most
+            && tile.key_groups == 1
             && tile.stages <= 2
             && [rows, tile.keys].iter().all(|length| length.is_power_of_two() && *length >= matrix)
             && rows <= lanes

@@ -1,3 +1,10 @@
 //! Tests of the library on every device of this machine. They are one program, so that it is easy to take to a GPU.
 
+mod conformance;
+mod cuda;
+mod errors;
+mod large;
+mod pages;
+mod serving;
 mod shaders;
+mod subjects;

@@ -20,6 +20,7 @@ pub(crate) const FILES: &[(&str, &str)] = files![
     "shared/mask.cuh",
     "shared/merge.cu",
     "shared/pages.cu",
+    "shared/partial.cuh",
     "shared/place.cu",
     "shared/rows.cuh",
     "shared/schedule.cu",
@@ -28,6 +29,7 @@ pub(crate) const FILES: &[(&str, &str)] = files![
     "shared/status.cuh",
     "shared/view.cuh",
     "sm80/forward.cu",
+    "sm80/narrow.cuh",
     "sm80/softmax.cuh",
     "sm80/tile.cuh",
 ];
@@ -77,6 +79,7 @@ impl Key {
             ("BF16", self.bf16),
             ("ALIGNED", variant.aligned),
             ("LISTED", variant.listed),
+            ("FUSED", variant.fused),
             ("SOFTCAP", variant.softcap),
             ("ALIBI", variant.alibi),
             ("UNORDERED", variant.unordered),

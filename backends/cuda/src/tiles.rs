@@ -1,7 +1,9 @@
 //! What a GPU offers, and the tile that each problem gets on it.
 
 use tilefold_core::plan::{Demand, Limits, Program, Target};
-use tilefold_core::{DType, Error, Family, Problem, Result, Tile};
+use tilefold_core::{DType, Error, Family, Problem, Result, Stage, Tile};
+
+use crate::source::Key;
 
 /// The facts about an NVIDIA GPU that plans depend on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +33,9 @@ const SMALLEST: Tile = Tile::new([4, 16], [1, 32], 2, 32, 1);
 /// Tuned on an H100. Later tiles of an entry serve GPUs with less shared memory, and problems too small to fill the GPU
 /// with the earlier ones.
 const TABLE: &[Entry] = &[
+    entry(64, 8, &[Tile::new([1, 8], [4, 64], 4, 16, 3)]),
+    entry(128, 8, &[Tile::new([1, 8], [4, 64], 3, 16, 2), Tile::new([1, 8], [4, 64], 2, 16, 1)]),
+    entry(256, 8, &[Tile::new([1, 8], [4, 64], 3, 16, 1), Tile::new([1, 8], [2, 32], 2, 16, 1)]),
     entry(64, 16, &[Tile::new([1, 16], [4, 64], 4, 16, 3)]),
     entry(128, 16, &[Tile::new([1, 16], [4, 64], 3, 16, 2), Tile::new([1, 16], [4, 64], 2, 16, 1)]),
     entry(256, 16, &[Tile::new([1, 16], [4, 64], 3, 16, 1), Tile::new([1, 16], [2, 32], 2, 16, 1)]),
@@ -38,7 +43,7 @@ const TABLE: &[Entry] = &[
     entry(128, 64, &[Tile::new([4, 16], [1, 64], 2, 64, 2)]),
     entry(256, 64, &[Tile::new([4, 16], [1, 32], 2, 32, 2)]),
     entry(64, u64::MAX, &[Tile::new([4, 32], [1, 64], 2, 64, 2), Tile::new([4, 16], [1, 64], 2, 64, 4)]),
-    entry(128, u64::MAX, &[Tile::new([4, 32], [1, 64], 2, 64, 2), Tile::new([4, 16], [1, 64], 2, 64, 2)]),
+    entry(128, u64::MAX, &[Tile::new([4, 32], [1, 64], 2, 32, 2), Tile::new([4, 16], [1, 64], 2, 64, 2)]),
     entry(256, u64::MAX, &[Tile::new([8, 16], [1, 64], 2, 64, 1), Tile::new([4, 16], [1, 32], 2, 32, 2)]),
 ];
 
@@ -46,7 +51,8 @@ const TABLE: &[Entry] = &[
 pub(crate) fn shared_bytes(tile: Tile, head_dim: u32, value_dim: u32) -> u32 {
     let (key_row, value_row) = (head_dim.div_ceil(64) * 128, value_dim.div_ceil(64) * 128);
     let streaming = tile.rows() * key_row + tile.stages * tile.keys * (key_row + value_row);
-    let joining = tile.key_groups.saturating_sub(1) * tile.rows() * 4 * (value_dim.next_multiple_of(16) + 8);
+    let joining =
+        if tile.key_groups > 1 { tile.key_groups } else { 0 } * tile.rows() * 4 * (value_dim.next_multiple_of(16) + 8);
     streaming.max(joining).max(tile.rows() * value_row)
 }
 
@@ -83,7 +89,28 @@ impl Gpu {
         let limits =
             Limits { binding_bytes: u64::MAX, workgroups: i32::MAX as u32, flops_per_processor: f64::INFINITY };
         let tile = self.tile(problem)?;
-        Program::new(problem, &Target { family: Family::Mma, tile, redo: None, processors: self.processors, limits })
+        Program::new(
+            problem,
+            &Target {
+                family: Family::Mma,
+                tile,
+                redo: None,
+                merges: tile.key_groups > 1,
+                processors: self.processors,
+                limits,
+            },
+        )
+    }
+
+    /// The most dynamic shared memory that a block of a problem's kernels takes.
+    pub fn shared_bytes_of(&self, problem: &Problem) -> Result<u32> {
+        Ok(self
+            .program(problem)?
+            .stage(Stage::All)
+            .iter()
+            .map(|launch| Key::of(launch).shared_bytes())
+            .max()
+            .unwrap_or(0))
     }
 
     fn tile(&self, problem: &Problem) -> Result<Tile> {
@@ -96,14 +123,19 @@ impl Gpu {
                 && tile.stages >= 2
                 && warp_keys <= 128
                 && tile.keys == warp_keys * tile.key_groups
-                && [tile.group_rows, warp_keys, tile.step].iter().all(|length| length % 16 == 0)
+                && [warp_keys, tile.step].iter().all(|length| length % 16 == 0)
+                && (tile.group_rows % 16 == 0 || tile.rows() == 8 && tile.group_rows == 8 && tile.key_groups > 1)
                 && warp_keys % tile.step.min(warp_keys) == 0
                 && bytes(tile) <= self.shared_bytes;
             return valid
                 .then_some(tile)
                 .ok_or_else(|| Error::invalid("tile", tile, "whole warps of 16x16 blocks that fit shared memory"));
         }
-        let demand = Demand::of(problem);
+        let mut demand = Demand::of(problem);
+        // A problem so small that only latency counts is spread as thinly as it can be.
+        if demand.units * demand.rows.div_ceil(16) * demand.keys.max(64) <= u64::from(self.processors) * 128 {
+            demand.rows = demand.rows.min(16);
+        }
         let entry = TABLE.iter().find(|entry| head_dim.max(value_dim) <= entry.width && demand.rows <= entry.rows);
         let fitting: Vec<_> =
             entry.iter().flat_map(|entry| entry.tiles).filter(|&&tile| bytes(tile) <= self.shared_bytes).collect();

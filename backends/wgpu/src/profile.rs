@@ -92,7 +92,7 @@ impl Profile {
             if metal && matrix.is_some() { (32, 32) } else { (info.subgroup_min_size, info.subgroup_max_size) };
         let abilities = Abilities {
             subgroups: features.contains(Features::SUBGROUP).then_some(Subgroups { least, most }),
-            matrix: matrix.filter(|&side| side <= least),
+            matrix: matrix.filter(|&side| side <= least && least == most),
             scalar_arrays: metal,
             software: info.device_type == DeviceType::Cpu,
             browser: info.backend == wgpu::Backend::BrowserWebGpu,

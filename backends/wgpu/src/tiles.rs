@@ -110,7 +110,7 @@ impl Profile {
             flops_per_processor: self.flops_per_processor * if family == Family::Matrix { MATRIX_SPEED } else { 1.0 },
         };
         let redo = declines.then(|| exact.core().ok_or_else(no_tile)).transpose()?;
-        Program::new(problem, &Target { family, tile, redo, processors: self.processors, limits })
+        Program::new(problem, &Target { family, tile, redo, merges: false, processors: self.processors, limits })
     }
 }
 

@@ -188,3 +188,22 @@ pub(super) fn layouts(table: &mut Table) {
         base().options(Options { f32_output: true, ..Options::causal() }).moved(Out, &[], 1, 1)
     });
 }
+
+/// Layouts that a device with small bindings has to cut along each axis.
+pub(super) fn cuts(table: &mut Table) {
+    let heads_first = |case: Case| {
+        [Q, K, V, Out].into_iter().fold(case, |case, role| {
+            let order: &[usize] = if case.tensors.has(CuSeqlensQ) { &[1, 0, 2] } else { &[0, 2, 1, 3] };
+            case.moved(role, order, 0, 0)
+        })
+    };
+    let ragged = || Batch::new(&[[500, 900], [3, 1], [260, 700], [0, 50], [77, 600]]).heads(6, 2, 64);
+    table.add("long-dense-heads", move || heads_first(Case::from(one(700, 1500).heads(6, 2, 64)).causal().sinks()));
+    table.add("long-packed-heads", move || heads_first(Case::from(ragged()).causal().alibi(Some(5))));
+    table.add("long-packed-sequences", move || Case::from(ragged().dtype(Bf16)).options(window(300, 9)).sinks());
+    table.add("many-dense-sequences", || Case::from(Batch::new(&[[30, 50]; 40]).heads(4, 2, 64)).alibi(Some(40)));
+    table.add("many-rows-of-a-cache", || {
+        let case = Case::from(Batch::new(&[[30, 90]; 40]).heads(4, 2, 64).stored(Storage::Cache).appending()).causal();
+        case.with(tilefold::Role::CacheBatchIdx, indices((0..40).rev()))
+    });
+}

@@ -44,6 +44,7 @@ pub fn table() -> Vec<Entry> {
         ("range", forward::range),
         ("shapes", forward::shapes),
         ("layouts", forward::layouts),
+        ("cuts", forward::cuts),
         ("paged", serving::paged),
         ("splits", serving::splits),
         ("append", serving::append),

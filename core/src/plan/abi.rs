@@ -115,7 +115,8 @@ shared_struct! {
         pages_at: u32,
         states_at: u32,
         partials_at: u32,
-        declined_at: u32,
+        /// One unit for each workgroup: whether it declined its tile, or the counters of a fused merge.
+        flags_at: u32,
     }
 }
 

@@ -87,6 +87,8 @@ pub struct Variant {
     pub aligned: bool,
     /// Whether items come from the work list, and not from the workgroup's index.
     pub listed: bool,
+    /// Whether the main kernel merges split tiles itself, by counters that the schedule clears.
+    pub fused: bool,
     /// Tokens in a page, or 0 without pages.
     pub page_size: u32,
     /// Whether only some of the pool's pages are bound.

@@ -39,6 +39,8 @@ pub struct Target {
     pub tile: Tile,
     /// For a main kernel that can decline a tile: the tile of the exact kernel that then redoes it.
     pub redo: Option<Tile>,
+    /// Whether the main kernel can merge the parts of a listed tile itself.
+    pub merges: bool,
     /// Multiprocessors.
     pub processors: u32,
     /// The limits of a launch.

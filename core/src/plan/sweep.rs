@@ -57,7 +57,7 @@ pub(super) struct Schedule {
     piece: Extent,
     /// The most workgroups in a launch.
     chunk: u64,
-    /// How many of the list's first items can have partial results.
+    /// How many of the list's first items the finishing kernel has to look at.
     merged: u64,
     workspace: Range<u64>,
     pub records: Range<u64>,
@@ -171,6 +171,12 @@ impl Sweep {
             let why = "batch-invariant mode needs the keys, and the values, to fit one storage binding of this device";
             return Err(Error::Unsupported(why.into()));
         }
+        // With cut keys, a launch holds the partial results of at least one tile for each of its heads.
+        let row_bytes = cuts * (16 + 4 * self.partial_width);
+        if cuts > 1 {
+            let heads = builder.binding_bytes() / 2 / (u64::from(tile.rows()) * row_bytes);
+            piece[Axis::Head as usize] = piece[Axis::Head as usize].min(heads.max(1));
+        }
         self.main.variant.partial_pool = cuts > 1 && self.main.variant.page_size > 0;
         let key_bytes = self.keys * self.pair_flops;
         let uneven = self.params.left != UNBOUNDED || self.params.right != UNBOUNDED;
@@ -179,14 +185,19 @@ impl Sweep {
         params.group = piece[Axis::Member as usize] as i32;
         params.group_shift = (params.group as u32).next_power_of_two().ilog2();
         params.group_magic = (1u64 << (31 + params.group_shift)).div_ceil(params.group as u64) as u32;
-        params.section = if uneven { (CACHE_BYTES / key_bytes.max(1)).clamp(1, 1024) as i32 } else { 1 };
+        params.section = if uneven {
+            (CACHE_BYTES / key_bytes.max(1))
+                .clamp(1, (self.extent[Axis::Batch as usize] * self.extent[Axis::Head as usize]).max(1))
+                as i32
+        } else {
+            1
+        };
         params.sharing &= u32::from(piece == self.extent);
         self.split(builder, piece);
 
         let start = builder.reserved().end;
         let [records, pages] = self.reserve_tables(builder);
         let heads = piece[Axis::Head as usize];
-        let row_bytes = cuts * (16 + 4 * self.partial_width);
         let room = builder.binding_bytes().saturating_sub(builder.reserved().end - start) / 2;
         let repeats = self.redo.map_or(1, |(_, redo)| tile.rows().div_ceil(redo.rows()));
         let most = (u64::from(limits.workgroups / repeats)).min(affordable.max(1.0) as u64).min(room / 64);
@@ -212,20 +223,35 @@ impl Sweep {
         let slots = if self.listed() { bounds.merged_rows * heads } else { bounds.merged * heads * rows_each }
             .min(chunk * rows_each)
             * cuts;
+        let fused = builder.target.merges && self.listed() && self.params.sharing == 0;
+        self.main.variant.fused = fused;
+        let flags = if self.redo.is_some() {
+            chunk.min(bounds.items * heads)
+        } else {
+            u64::from(fused) * bounds.merged * heads
+        };
         let items = builder.reserve(if self.listed() { bounds.items * size_of::<Item>() as u64 } else { 0 });
-        (self.params.capacity, self.params.items_at, self.params.pages_at) =
-            (bounds.items as i32, at(&items), at(&pages));
-        self.params.states_at = at(&builder.reserve(slots * 16));
-        self.params.partials_at = at(&builder.reserve(slots * 4 * self.partial_width));
-        let declined = if self.redo.is_some() { chunk.min(bounds.items * heads) } else { 0 };
-        self.params.declined_at = at(&builder.reserve(declined * 16));
+        let flags = builder.reserve(flags * 16);
+        let params = &mut self.params;
+        (params.capacity, params.items_at, params.pages_at, params.flags_at) =
+            (bounds.items as i32, at(&items), at(&pages), at(&flags));
+        params.states_at = at(&builder.reserve(slots * 16));
+        params.partials_at = at(&builder.reserve(slots * 4 * self.partial_width));
         let workspace = start..builder.reserved().end;
         Error::check_limit("the schedule's size in bytes", workspace.end - start, builder.binding_bytes())?;
         Error::check_limit("the number of tiles", bounds.items * heads, i32::MAX as u64 / 2)?;
         if self.listed() {
-            self.prepare(builder, [&records, &pages, &items])?;
+            self.prepare(builder, [&records, &pages, &(items.start..flags.end)])?;
         }
-        Ok(Schedule { sweep: self, piece, chunk, merged: bounds.merged, workspace, records, pages })
+        Ok(Schedule {
+            sweep: self,
+            piece,
+            chunk,
+            merged: if fused { 0 } else { bounds.merged },
+            workspace,
+            records,
+            pages,
+        })
     }
 
     /// Sets aside the records and the checked copy of the block table.
@@ -239,8 +265,19 @@ impl Sweep {
     fn prepare(&self, builder: &mut Builder, [records, pages, items]: [&Range<u64>; 3]) -> Result<()> {
         let mut launch = |kernel: Kernel, more: Vec<View>, workgroups: u64| {
             let views = [self.lengths.clone(), vec![scratch("records", records)], more].concat();
-            builder
-                .spread(&Call { kernel, variant: Variant::default(), views }, self.params, self.extent, |_| workgroups)
+            builder.spread(
+                &Call {
+                    kernel,
+                    variant: Variant {
+                        fused: self.main.variant.fused && kernel == Kernel::Schedule,
+                        ..Variant::default()
+                    },
+                    views,
+                },
+                self.params,
+                self.extent,
+                |_| workgroups,
+            )
         };
         if let Some(table) = self.table.clone() {
             launch(Kernel::Pages, vec![table, scratch("pages", pages)], self.params.batch as u64)?;

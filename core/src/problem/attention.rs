@@ -92,6 +92,7 @@ fn inputs(checker: &mut Checker, options: &Options) -> Result<(DType, Shape)> {
         let expected = format!("a divisor of the {} heads of `q`; the axes are tokens, heads, elements", shape.heads);
         return Err(Error::invalid(keys.name(), format!("{} heads", shape.kv_heads), expected));
     }
+    Error::check_limit("the number of query heads for each KV head", shape.group() as u64, 1 << 18)?;
     let slopes = [Is("B", shape.batch), Is("H", shape.heads)];
     let per_sequence = checker.layout(Role::AlibiSlopes).is_ok_and(|slopes| slopes.shape().len() == 2);
     checker.optional(Role::AlibiSlopes, &[F32], &slopes[usize::from(!per_sequence)..])?;

@@ -114,7 +114,7 @@ fn begin(id: Invocation, keys: ptr<function, Interval>) -> Item {
   let repeats = ceil_div(p.tile_rows, TILE_ROWS);
   let work = i32(id.group.x) / repeats;
   if (thread == 0) {
-    declined = workspace[p.declined_at + u32(work)].x;
+    declined = workspace[p.flags_at + u32(work)].x;
   }
   if (workgroupUniformLoad(&declined) == 0u) {
     return Item();

@@ -17,6 +17,7 @@
 #set blocks, key_blocks = rows // matrix, tile.keys // matrix
 #set depth, width = (head_dim + matrix - 1) // matrix, (value_dim + matrix - 1) // matrix
 #set own_runs = tile.keys // 4 // (lanes // rows)
+#set exits = (tile.step - 1) // 2 % 2
 #set bf16 = dtype == "bf16"
 // With SLACK, this puts the largest weights at the top of f16's range.
 const LIFT = 7.0;
@@ -26,11 +27,17 @@ var<private> sums: array<array<Sums, {{ width }}>, {{ blocks }}>;
 // The largest magnitudes that this thread has converted: among queries and keys, and among values.
 var<private> key_peak: vec2<f16>;
 var<private> value_peak: vec2<f16>;
+// The last even and odd tiles at which some row had to be rescaled.
+var<workgroup> rescaled_tile: array<i32, 2>;
 var<workgroup> declined: atomic<u32>;
 
 fn to_f16(bits: vec2<u32>, peak: ptr<private, vec2<f16>>) -> vec4<f16> {
   #if bf16
+  #if (tile.step - 1) // 8 % 2
+  let values = bitcast<vec4<f16>>(vec2(pack_f16(unpack_bf16(bits.x)), pack_f16(unpack_bf16(bits.y))));
+  #else
   let values = vec4<f16>(vec4(unpack_bf16(bits.x), unpack_bf16(bits.y)));
+  #endif
   *peak = max(*peak, max(abs(values.xy), abs(values.zw)));
   return values;
   #else
@@ -57,10 +64,8 @@ fn stage_{{ side }}s(stage: i32) {
     let chunk = u32(thread + turn * THREADS);
     if ((turn + 1) * THREADS <= KEYS * {{ chunks }} || chunk < KEYS * {{ chunks }}) {
       let at = (stage * KEYS + i32(chunk / {{ chunks }}u)) * {{ side | upper }}_PITCH + i32(chunk % {{ chunks }}u) * 2;
-      let backwards = {{ "(thread >> 3u) & 1" if (tile.step - 1) // 2 % 2 else "0" }};
-      let bits = select(next_{{ side }}s[turn], next_{{ side }}s[turn].zwxy, backwards == 1);
-      {{ side }}_tiles_put(at + backwards, to_f16(bits.xy, &{{ side }}_peak));
-      {{ side }}_tiles_put(at + 1 - backwards, to_f16(bits.zw, &{{ side }}_peak));
+      {{ side }}_tiles_put(at, to_f16(next_{{ side }}s[turn].xy, &{{ side }}_peak));
+      {{ side }}_tiles_put(at + 1, to_f16(next_{{ side }}s[turn].zw, &{{ side }}_peak));
     }
   #endcall
 }
@@ -139,8 +144,8 @@ fn rescale(factor: f32) {
   #endcall
 }
 
-// Turns the outgoing products into incoming weights.
-fn weigh_tile(item: Item, keys: Interval, query: Query, state: ptr<function, State>, first_key: i32, masked: bool) {
+// Turns the outgoing products into incoming weights, and returns what the own row of O has to be multiplied by.
+fn weigh_tile(item: Item, keys: Interval, query: Query, state: ptr<function, State>, first_key: i32, masked: bool) -> f32 {
   #for n in range(own_runs)
   let first_{{ n }} = first_key + own_run({{ n }}) * 4;
   var scores_{{ n }} = score(query, own_sums({{ n }}), first_{{ n }});
@@ -160,10 +165,7 @@ fn weigh_tile(item: Item, keys: Interval, query: Query, state: ptr<function, Sta
   incoming_put(incoming_at(own_row(), own_run({{ n }})), vec4<f16>(drop_out(query, weights_{{ n }}, first_{{ n }})));
   #endfor
   (*state).sum += total(added);
-  if (subgroup_wants(subgroupAny(shrink != 1.0))) {
-    rescale(shrink);
-  }
-  subgroupBarrier();
+  return shrink;
 }
 
 fn add_values(stage: i32) {
@@ -180,66 +182,86 @@ fn add_values(stage: i32) {
   #endcall
 }
 
-fn attend(item: Item, keys: Interval, has_rows: bool) -> State {
-  let first_position = position_of(item, subgroup * ROWS);
-  let last_position = position_of(item, subgroup * ROWS + ROWS - 1);
-  let by_any = seen(keys, first_position, last_position);
-  let by_all = seen(keys, last_position, first_position);
-  let query = query_of(item, keys, subgroup * ROWS + own_row());
-  let last_tile = (keys.end - 1) / KEYS;
-  var state = EMPTY;
-  fetch_keys(item, keys, last_tile);
-  #if tile.stages == 2 or tile.step >= 5
-  fetch_values(item, keys, last_tile);
-  #endif
-  if (has_rows) {
-    load_queries(item);
-  }
-  stage_keys(last_tile & {{ tile.stages - 1 }});
+// Finishes a tile whose weights are ready, and moves the next keys and values along.
+fn advance(item: Item, keys: Interval, tile: i32) {
+  add_values(stage_of(tile));
   #if tile.stages == 2
-  stage_values(last_tile & 1);
-  #elif tile.step >= 5
-  fetch_keys(item, keys, last_tile - 1);
+  stage_keys(stage_of(tile));
+  fetch_keys(item, keys, tile - 3);
+  #else
+  stage_keys(0);
+  fetch_keys(item, keys, tile - 2);
   #endif
-  for (var tile = last_tile; tile >= keys.begin / KEYS; tile--) {
-    let first_key = tile * KEYS;
-    let needed = subgroup_wants(has_rows && by_any.begin < first_key + KEYS && first_key < by_any.end);
-    let masked = {{ "true" if partial_pool else "by_all.begin > first_key || by_all.end < first_key + KEYS" }};
-    workgroupBarrier();
-    #if tile.stages == 2
-    fetch_keys(item, keys, tile - 1);
-    fetch_values(item, keys, tile - 1);
-    if (needed) {
-      multiply_keys(tile & 1);
-      weigh_tile(item, keys, query, &state, first_key, masked);
-      add_values(tile & 1);
+  fetch_values(item, keys, tile - 1);
+}
+
+fn stage_of(tile: i32) -> i32 {
+  return tile & {{ tile.stages - 1 }};
+}
+
+// Every branch here is taken by the whole workgroup, and the loop that holds the products has none that changes O.
+// Otherwise NVIDIA's compiler copies O from register to register, which halves the speed.
+fn attend(item: Item, keys: Interval) -> State {
+  let by_all = seen(keys, position_of(item, item.rows - 1), item.position);
+  let query = query_of(item, keys, subgroup * ROWS + own_row());
+  var tile = (keys.end - 1) / KEYS;
+  var state = EMPTY;
+  fetch_keys(item, keys, tile);
+  fetch_values(item, keys, tile);
+  rescaled_tile[0] = -1;
+  rescaled_tile[1] = -1;
+  load_queries(item);
+  stage_keys(stage_of(tile));
+  fetch_keys(item, keys, tile - 1);
+  #if tile.stages == 2
+  stage_keys(stage_of(tile - 1));
+  fetch_keys(item, keys, tile - 2);
+  workgroupBarrier();
+  #endif
+  let first_tile = keys.begin / KEYS;
+  var shrink = 1.0;
+  #if exits
+  loop {
+  #endif
+    loop {
+      #if tile.stages == 1
+      workgroupBarrier();
+      #endif
+      multiply_keys(stage_of(tile));
+      stage_values(stage_of(tile));
+      let masked = {{ "true" if partial_pool else "by_all.begin > tile * KEYS || by_all.end < (tile + 1) * KEYS" }};
+      shrink = weigh_tile(item, keys, query, &state, tile * KEYS, masked);
+      if (shrink != 1.0) {
+        rescaled_tile[tile & 1] = tile;
+      }
+      workgroupBarrier();
+      #if exits
+      if ({{ "subgroupBroadcastFirst(rescaled_tile[tile & 1])" if (tile.step - 1) // 4 % 2 else "rescaled_tile[tile & 1]" }} == tile) {
+        break;
+      }
+      #else
+      if ({{ "subgroupBroadcastFirst(rescaled_tile[tile & 1])" if (tile.step - 1) // 4 % 2 else "rescaled_tile[tile & 1]" }} == tile) {
+        rescale(shrink);
+      }
+      #endif
+      advance(item, keys, tile);
+      tile--;
+      if (tile < first_tile) {
+        break;
+      }
     }
-    stage_keys(~tile & 1);
-    stage_values(~tile & 1);
-    #else
-    #if tile.step < 5
-    fetch_values(item, keys, tile);
-    #endif
-    if (needed) {
-      multiply_keys(0);
-      weigh_tile(item, keys, query, &state, first_key, masked);
+  #if exits
+    if (tile < first_tile) {
+      break;
     }
-    stage_values(0);
-    #if tile.step >= 5
-    fetch_values(item, keys, tile - 1);
-    #else
-    fetch_keys(item, keys, tile - 1);
-    #endif
-    workgroupBarrier();
-    if (needed) {
-      add_values(0);
+    rescale(shrink);
+    advance(item, keys, tile);
+    tile--;
+    if (tile < first_tile) {
+      break;
     }
-    stage_keys(0);
-    #if tile.step >= 5
-    fetch_keys(item, keys, tile - 2);
-    #endif
-    #endif
   }
+  #endif
   return State(state.top, row_sum(state.sum));
 }
 
@@ -282,18 +304,15 @@ fn main(id: Invocation) {
   #endif
   if (item.rows > 0) {
     let keys = item_keys(item);
-    let has_rows = subgroup_wants(subgroup * ROWS < item.rows);
     var state = EMPTY;
     if (!is_empty(keys)) {
-      state = attend(item, keys, has_rows);
+      state = attend(item, keys);
     }
-    if (has_rows) {
-      let normalise = reciprocal(state.sum);
-      state.sum *= exp2(-LIFT);
-      let peak = store_rows(item, normalise * deliver_state(item, subgroup * ROWS + own_row(), state, lane < ROWS));
-      // Converting moves an element by at most 2^-25, which must be small beside the row's output.
-      exact = state.sum == 0.0 || peak * normalise >= 0x1p-12;
-    }
+    let normalise = reciprocal(state.sum);
+    state.sum *= exp2(-LIFT);
+    let peak = store_rows(item, normalise * deliver_state(item, subgroup * ROWS + own_row(), state, lane < ROWS));
+    // Converting moves an element by at most 2^-25, which must be small beside the row's output.
+    exact = state.sum == 0.0 || peak * normalise >= 0x1p-12;
   }
   #if bf16
   // Those moves must also add up to little in a score, and no large value may make up for a weight that underflowed.
@@ -303,7 +322,7 @@ fn main(id: Invocation) {
   }
   workgroupBarrier();
   if (thread == 0) {
-    workspace[p.declined_at + id.group.x] = vec4(atomicLoad(&declined));
+    workspace[p.flags_at + id.group.x] = vec4(atomicLoad(&declined));
   }
   #endif
 }

@@ -7,7 +7,6 @@
 const SIDE = {{ matrix }};
 const ROWS = {{ rows }};
 const KEYS = {{ tile.keys }};
-// The lanes that a subgroup is sure to have. Further lanes repeat their work, and further subgroups only stage.
 const LANES = {{ lanes }};
 const SUBGROUPS = {{ tile.row_groups }};
 
@@ -81,11 +80,6 @@ fn {{ name }}(own: f32) -> f32 {
 }
 #endfor
 
-// Guards work that holds subgroup barriers, and that would do no harm if it ran when not wanted.
-fn subgroup_wants(wanted: bool) -> bool {
-  return {{ "true" if software else "wanted" }};
-}
-
 struct Invocation {
   @builtin(workgroup_id) group: vec3<u32>,
   @builtin(local_invocation_index) thread: u32,
@@ -96,6 +90,6 @@ struct Invocation {
 fn begin(id: Invocation) -> Item {
   thread = i32(id.thread);
   subgroup = i32(id.subgroup);
-  lane = i32(id.lane % u32(LANES));
+  lane = i32(id.lane);
   return load_item(p.first_work + i32(id.group.x), thread);
 }

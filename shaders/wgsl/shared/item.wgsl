@@ -39,22 +39,23 @@ fn load_item(work: i32, thread: i32) -> Item {
   var item = Item();
   item.rows = p.tokens * p.group;
   let tiles = ceil_div(item.rows, p.tile_rows);
-  let first_unit = work / p.parts / tiles / p.section * p.section;
+  let tile = div(work, p.parts);
+  let first_unit = div(tile, tiles * p.section) * p.section;
   let units = min(p.section, p.batches * p.heads - first_unit);
-  let within = work / p.parts - first_unit * tiles;
-  let unit = first_unit + within % units;
-  item.sequence = p.first_batch + unit / p.heads;
+  let within = tile - first_unit * tiles;
+  let unit = first_unit + within - div(within, units) * units;
+  item.sequence = p.first_batch + div(unit, p.heads);
   item.key_batch = item.sequence;
-  item.head = p.first_head + unit % p.heads;
+  item.head = p.first_head + unit - div(unit, p.heads) * p.heads;
   item.token = p.first_token;
   item.index = p.first_token;
   item.position = p.first_token + p.shift + i32(p.bottom_right) * (p.keys - p.queries);
   item.key_end = p.keys;
-  item.part = work % p.parts;
+  item.part = work - tile * p.parts;
   item.parts = p.parts;
   item.flags = select(0u, MERGED, p.parts * p.cuts > 1);
   item.slot = (work - item.part - p.first_work) * p.cuts * min(item.rows, p.tile_rows);
-  return take_tile(item, within / units);
+  return take_tile(item, div(within, units));
 }
 #endif
 
@@ -66,9 +67,10 @@ struct Row {
 
 // Rows past the last repeat it.
 fn row_of(item: Item, r: i32) -> Row {
-  let counted = u32(item.member + min(r, item.rows - 1));
-  let step = counted / u32(p.group);
-  return Row(i32(step), item.head * p.heads_per_kv + p.first_member + i32(counted - step * u32(p.group)));
+  let counted = item.member + min(r, item.rows - 1);
+  // Exact for every group that a problem can have, and far cheaper than dividing integers.
+  let step = i32((f32(counted) + 0.5) / f32(p.group));
+  return Row(step, item.head * p.heads_per_kv + p.first_member + counted - step * p.group);
 }
 
 fn position_of(item: Item, r: i32) -> i32 {

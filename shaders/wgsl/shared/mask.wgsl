@@ -28,8 +28,9 @@ fn share(keys: Interval, part: i32, parts: i32) -> Interval {
   if (parts == 1 || is_empty(keys)) {
     return keys;
   }
-  let tiles = ceil_div(keys.end, p.tile_keys) - keys.begin / p.tile_keys;
-  let first = keys.begin / p.tile_keys + part * (tiles / parts) + min(part, tiles % parts);
-  let count = tiles / parts + i32(part < tiles % parts);
+  let tiles = ceil_div(keys.end, p.tile_keys) - div(keys.begin, p.tile_keys);
+  let each = div(tiles, parts);
+  let first = div(keys.begin, p.tile_keys) + part * each + min(part, tiles - each * parts);
+  let count = each + i32(part < tiles - each * parts);
   return overlap(keys, Interval(first * p.tile_keys, (first + count) * p.tile_keys));
 }

@@ -27,8 +27,13 @@ const LOG2_E = 1.442695041f;
 // Each operand's offset and strides. Offsets count from the binding's start, so they may have wrapped below 0.
 @group(0) @binding(1) var<uniform> views: array<vec4<u32>, 8>;
 
+// For numbers that are not negative, which spares the handling of signs.
+fn div(a: i32, b: i32) -> i32 {
+  return i32(u32(a) / u32(b));
+}
+
 fn ceil_div(a: i32, b: i32) -> i32 {
-  return (a + b - 1) / b;
+  return div(a + b - 1, b);
 }
 
 fn unpack_f16(word: u32) -> vec2<f32> {

@@ -9,7 +9,7 @@ fn tile_rows(rows: i32, t: i32) -> Interval {
 // The same item with only some of its rows.
 fn with_rows(whole: Item, wanted: Interval) -> Item {
   let rows = overlap(wanted, Interval(0, whole.rows));
-  let step = (whole.member + rows.begin) / p.group;
+  let step = div(whole.member + rows.begin, p.group);
   var item = whole;
   item.member += rows.begin - step * p.group;
   item.token += step;

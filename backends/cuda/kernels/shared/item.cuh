@@ -13,7 +13,7 @@ DEVICE Interval tile_rows(const Params& p, int rows, int t) {
   return {max(0, rows - (t + 1) * p.tile_rows), rows - t * p.tile_rows};
 }
 
-// Narrows an item that stands for a whole sequence to tile t of its rows.
+// Narrows an item that stands for a whole sequence to tile t of its rows, and to its part of the keys that they see.
 DEVICE void take_tile(const Params& p, Item& item, int t) {
   const Interval rows = tile_rows(p, item.rows, t);
   item.index = tokens_in(p, rows.begin);
@@ -21,6 +21,10 @@ DEVICE void take_tile(const Params& p, Item& item, int t) {
   item.token += item.index;
   item.position += item.index;
   item.rows = item.slot_step = rows.end - rows.begin;
+  const int last = item.position + tokens_in(p, item.member + item.rows - 1);
+  const Interval keys = seen(p, {item.key_begin, item.key_end}, item.position, last);
+  const Interval own = share(keys, KEYS ? KEYS : p.tile_keys, item.part, item.parts);
+  item.key_begin = own.begin, item.key_end = own.end;
 }
 
 // A dense problem goes section by section, and through a section's longest tiles first.
@@ -43,10 +47,15 @@ DEVICE Item dense_item(const Params& p, u32 work) {
   return item;
 }
 
-DEVICE Item load_item(const Params& p, const View& workspace, u32 work) {
-  if (!LISTED) return dense_item(p, work);
-  Item item = workspace.part<Item>(p.items_at)[work / p.heads];
-  item.head = work % p.heads;
+// `wait` is called once nothing more can be done without reading memory.
+template <class Wait>
+DEVICE Item load_item(const Params& p, const View& workspace, u32 work, Wait wait) {
+  Item item = LISTED ? Item{} : dense_item(p, work);
+  const u32 n = work / p.heads;
+  wait();
+  if (!LISTED) return item;
+  item = workspace.part<Item>(p.items_at)[n];
+  item.head = work - n * p.heads;
   item.slot = item.slot * p.heads + item.head * item.parts * item.slot_step;
   return item;
 }
@@ -66,9 +75,3 @@ struct Row {
     return tensor.row<T>(item.sequence, item.token + step, head);
   }
 };
-
-// The keys that an item has to visit.
-DEVICE Interval item_keys(const Params& p, const Item& item, int tile_keys) {
-  const int last = item.position + Row(p, item, item.rows - 1).step;
-  return share(seen(p, {item.key_begin, item.key_end}, item.position, last), tile_keys, item.part, item.parts);
-}

@@ -2,27 +2,18 @@
 //
 // A tile's rows are cut into units of 32 columns, which its parts' workgroups share out. A team of 8 threads takes a
 // unit; where there are few units, several teams take different parts of one and join in a fixed order.
-#include "shared/state.cuh"
+#include "shared/partial.cuh"
 
 constexpr int TEAMS = HELPER_THREADS / 8, ROW_UNITS = ceil_div(PARTIAL_WIDTH, 32);
 
-struct Partial {
-  State state;
-  float4 out;
-
-  DEVICE void merge(const Partial& other) {
-    const float2 shares = state.merge(other.state);
-    out = out * shares.x + other.out * shares.y;
-  }
-};
-
 KERNEL(HELPER_THREADS) run(const Params p, const View out, const View lse, const View sinks, const View workspace) {
   // The kernel before this one waited for the schedule before it let this one start.
-  const Item item = load_item(p, workspace, blockIdx.x);
+  const Item item = load_item(p, workspace, blockIdx.x, [] {});
   await_stream();
   if ((item.flags & (MERGED | PREFIX)) != MERGED) return;
 
-  __shared__ Partial exchange[HELPER_THREADS];
+  __shared__ float4 memory[2 * HELPER_THREADS];
+  Partial* exchange = reinterpret_cast<Partial*>(memory);
   const int each = ceil_div(item.rows * ROW_UNITS, item.parts);
   const Interval units = {item.part * each, min((item.part + 1) * each, item.rows * ROW_UNITS)};
   int ways = 1;
@@ -32,20 +23,9 @@ KERNEL(HELPER_THREADS) run(const Params p, const View out, const View lse, const
   for (int first = units.begin; first < units.end; first += TEAMS / ways) {
     const int unit = first + team / ways, r = unit / ROW_UNITS, column = unit % ROW_UNITS * 32 + threadIdx.x % 8 * 4;
     const bool live = unit < units.end && column < VALUE_DIM;
-    Partial total = {State::empty(), {}};
+    Partial total;
     auto take = [&](int slot, int step, int parts) {
-      constexpr int AHEAD = 4;
-      for (int part = way; live && part < parts; part += AHEAD * ways) {
-        Partial next[AHEAD];
-        UNROLL for (int n = 0; n < AHEAD; n++) {
-          const i64 at = slot + min(part + n * ways, parts - 1) * step;
-          next[n] = {workspace.part<State>(p.states_at)[at],
-                     workspace.part<float4>(p.partials_at)[(at * PARTIAL_WIDTH + column) / 4]};
-        }
-        UNROLL for (int n = 0; n < AHEAD; n++) {
-          if (part + n * ways < parts) total.merge(next[n]);
-        }
-      }
+      if (live) total.take<4>(p, workspace, slot + way * step, ways * step, ceil_div(parts - way, ways), column);
     };
     take(item.slot + r, item.slot_step, item.parts);
     if (item.prefix_parts) {
@@ -57,13 +37,11 @@ KERNEL(HELPER_THREADS) run(const Params p, const View out, const View lse, const
     for (int half = ways / 2; half > 0; half /= 2) {
       if (way / half == 1) exchange[threadIdx.x] = total;
       __syncthreads();
-      if (way < half) total.merge(exchange[threadIdx.x + 8 * half]);
+      if (way >= half) continue;
+      Partial other[] = {exchange[threadIdx.x + 8 * half]};
+      total.merge(other);
     }
-    if (live && way == 0) {
-      const Row row(p, item, r);
-      const float share = finish_row(p, item, row, total.state, sinks, lse, column == 0);
-      out.store4(row.in(out, item), column, VALUE_DIM, total.out * share);
-    }
+    if (live && way == 0) total.finish(p, item, r, column, out, lse, sinks);
     __syncthreads();
   }
 }

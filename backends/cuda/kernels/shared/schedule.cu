@@ -213,5 +213,7 @@ run(const Params p, const View cu_q, const View cu_k, const View cached, const V
   __syncthreads();
   const int4 totals = divide(p, records, count);
   __syncthreads();
+  // The counters by which a tile's parts find out which of them finished last.
+  for (int n = threadIdx.x; FUSED && n < totals.x * p.heads; n += HELPER_THREADS) *items.part<int4>(p.flags_at - p.items_at + n) = {};
   for (int n = threadIdx.x; n < p.capacity; n += HELPER_THREADS) items.at<Item>(n) = list_item(p, records, count, totals, n);
 }

@@ -2,6 +2,8 @@
 #pragma once
 #include "shared/item.cuh"
 
+DEVICE float reciprocal_or_zero(float sum) { return sum == 0.f ? 0.f : fast_reciprocal(sum); }
+
 // The denominator is sum * exp(top). Keeping the two apart keeps it exact for huge scores.
 struct __align__(16) State {
   float top, sum;
@@ -10,13 +12,13 @@ struct __align__(16) State {
   DEVICE static State of_logit(float logit) { return logit < -LARGEST ? empty() : State{logit, 1.f}; }
   DEVICE float lse() const { return top + __logf(sum); }
 
+  DEVICE float sum_under(float higher) const { return sum * fast_exp2((top - higher) * LOG2_E); }
+
   // Takes in another state, and returns the shares that the two outputs have in the merged one.
   DEVICE float2 merge(State other) {
-    const float higher = fmaxf(top, other.top);
-    const float own = sum * fast_exp2((top - higher) * LOG2_E), its = other.sum * fast_exp2((other.top - higher) * LOG2_E);
+    const float higher = fmaxf(top, other.top), own = sum_under(higher), its = other.sum_under(higher);
     *this = {higher, own + its};
-    const float inverse = sum == 0.f ? 0.f : fast_reciprocal(sum);
-    return {own * inverse, its * inverse};
+    return {own * reciprocal_or_zero(sum), its * reciprocal_or_zero(sum)};
   }
 };
 

@@ -3,6 +3,7 @@
 // A block owns TILE_ROWS rows and streams their keys, last tile first, through a ring of STAGES buffers. Warps divide
 // the rows, and for few rows also each tile's keys. Queries stay in shared memory or registers; scores, weights and
 // the output stay in registers.
+#include "sm80/narrow.cuh"
 #include "sm80/softmax.cuh"
 
 using Queries = SharedTile<TILE_ROWS, HEAD_DIM>;
@@ -10,6 +11,8 @@ using Keys = SharedTile<KEYS, HEAD_DIM>;
 using Values = SharedTile<KEYS, VALUE_DIM>;
 using Output = Sums<Values::WIDTH>;
 
+// Few rows: bound by memory and by latency, and no key is read twice.
+constexpr bool NARROW = KEY_GROUPS > 1;
 constexpr int WARP_KEYS = KEYS / KEY_GROUPS, STAGE_BYTES = Keys::BYTES + Values::BYTES;
 constexpr bool HOLDS_QUERIES = BLOCKS * (Values::WIDTH / 2 + WARP_KEYS / 2 + Queries::WIDTH / 4) + 44 <= REGISTERS;
 
@@ -31,8 +34,8 @@ struct Stream {
   DEVICE void fetch(int tile, u32 stage) {
     UNROLL for (int turn = 0; turn < Keys::TURNS; turn++) {
       const u64 row = PAGE_SIZE ? key(tile, turn) % max(PAGE_SIZE, 1) : key(tile, turn), at = PAGE_SIZE ? u32(page[turn]) : 0;
-      Keys{stage}.fetch(turn, k_rows + at * k.batch_stride + row * k.token_stride);
-      Values{stage + Keys::BYTES}.fetch(turn, v_rows + at * v.batch_stride + row * v.token_stride);
+      Keys{stage}.fetch<NARROW>(turn, k_rows + at * k.batch_stride + row * k.token_stride);
+      Values{stage + Keys::BYTES}.fetch<NARROW>(turn, v_rows + at * v.batch_stride + row * v.token_stride);
     }
   }
 };
@@ -85,7 +88,7 @@ struct Warp {
 
   DEVICE void attend(Keys k, Values v, int first_key, bool unmasked) {
     Factors<WARP_KEYS> weights;
-    bool weighed = softmax.steady && unmasked;
+    bool weighed = !NARROW && softmax.steady && unmasked;
     if (weighed) {
       Sums<WARP_KEYS> scores = score(k, first_key);
       weighed = softmax.try_weigh(scores, [&] { round(weights, scores, first_key); });
@@ -107,31 +110,11 @@ struct Warp {
   }
 };
 
-// Merges the warps that took different keys into the first of them. Each output is a mean already.
-DEVICE void join_key_groups(Output& out, State (&states)[LANE_ROWS], float* memory, int key_group) {
-  constexpr int ROW_THREADS = 32 * ROW_GROUPS, ROW_CELLS = Output::PER_ROW + 2;
-  auto cell = [&](int group, int r, int n) -> float& {
-    return memory[(((group - 1) * LANE_ROWS + r) * ROW_CELLS + n) * ROW_THREADS + threadIdx.x % ROW_THREADS];
-  };
-  if (key_group) {
-    out.each([&](float o, int r, int n) { cell(key_group, r, n + 2) = o; });
-    UNROLL for (int r = 0; r < LANE_ROWS; r++) cell(key_group, r, 0) = states[r].top, cell(key_group, r, 1) = states[r].sum;
-  }
-  __syncthreads();
-  UNROLL for (int group = 1; !key_group && group < KEY_GROUPS; group++) {
-    float2 shares[LANE_ROWS];
-    UNROLL for (int r = 0; r < LANE_ROWS; r++) shares[r] = states[r].merge({cell(group, r, 0), cell(group, r, 1)});
-    out.each([&](float& o, int r, int n) { o = o * shares[r].x + cell(group, r, n + 2) * shares[r].y; });
-  }
-  __syncthreads();
-}
-
 KERNEL(THREADS, RESIDENT)
 run(const __grid_constant__ Params p, const View q, const __grid_constant__ View k, const __grid_constant__ View v,
     const View out, const View lse, const __grid_constant__ View slopes, const View sinks, const View workspace) {
   extern __shared__ __align__(128) float memory[];
-  await_stream();
-  const Item item = load_item(p, workspace, blockIdx.x);
+  const Item item = load_item(p, workspace, blockIdx.x, await_stream);
   if (item.rows == 0) return;
 
   // The shuffle tells the compiler that a warp's lanes agree.
@@ -139,7 +122,7 @@ run(const __grid_constant__ Params p, const View q, const __grid_constant__ View
   const int first_row = index % ROW_GROUPS * GROUP_ROWS, key_group = index / ROW_GROUPS;
   const Queries queries = {shared_address(memory)};
   const u32 ring = queries.start + Queries::BYTES;
-  const Interval keys = item_keys(p, item, KEYS);
+  const Interval keys = {item.key_begin, item.key_end};
   Warp warp = {p, item, slopes, first_row, keys, {queries.from(first_row)}, Softmax(p, LIFT)};
 
   if (!keys.empty()) {
@@ -191,14 +174,16 @@ run(const __grid_constant__ Params p, const View q, const __grid_constant__ View
   State states[LANE_ROWS];
   float factors[LANE_ROWS];
   auto rescale = [&] { warp.out.each([&](float& o, int r, int) { o *= factors[r]; }); };
-  UNROLL for (int r = 0; r < LANE_ROWS; r++) states[r] = warp.softmax.finish(r, factors[r]);
-  if (KEY_GROUPS > 1) {
+  UNROLL for (int r = 0; r < LANE_ROWS; r++) {
+    states[r] = warp.softmax.finish(r, factors[r]);
+    if (DROPOUT) factors[r] *= p.dropout_scale;
+  }
+  if (NARROW) {
     rescale();
-    join_key_groups(warp.out, states, memory, key_group);
-    UNROLL for (int r = 0; r < LANE_ROWS; r++) factors[r] = 1.f;
+    return finish_narrow(p, item, warp.out, states, memory, first_row, key_group, out, lse, sinks, workspace);
   }
   const int rows = item.rows - first_row;
-  if (key_group || rows <= 0) return;
+  if (rows <= 0) return;
 
   const i64 slot = item.slot + item.part * item.slot_step + first_row;
   // The four lanes that share rows finish one each.
@@ -209,8 +194,8 @@ run(const __grid_constant__ Params p, const View q, const __grid_constant__ View
     UNROLL for (int r = first + 1; r < min(first + 4, LANE_ROWS); r++) {
       state = {r == own ? +states[r].top : +state.top, r == own ? +states[r].sum : +state.sum};
     }
-    float share = DROPOUT ? p.dropout_scale : 1.f;
-    if (!(item.flags & MERGED)) share *= finish_row(p, item, warp.row(own), state, sinks, lse, writes);
+    float share = 1.f;
+    if (!(item.flags & MERGED)) share = finish_row(p, item, warp.row(own), state, sinks, lse, writes);
     else if (writes) workspace.part<State>(p.states_at)[slot + Output::row(own)] = state;
     UNROLL for (int r = first; r < min(first + 4, LANE_ROWS); r++) factors[r] *= __shfl_sync(WHOLE_WARP, share, r, 4);
   }

@@ -65,7 +65,7 @@ struct Softmax {
   // A row's state, and what turns its weighted sum into a mean.
   DEVICE State finish(int r, float& normalise) const {
     const float total = row_sum(sum[r]);
-    normalise = total == 0.f ? 0.f : fast_reciprocal(total);
+    normalise = reciprocal_or_zero(total);
     return total == 0.f ? State::empty() : State{fminf(fmaxf(top[r] * unit, -LARGEST), LARGEST), total * fast_exp2(-lift)};
   }
 };

@@ -5,8 +5,8 @@
 #include "shared/view.cuh"
 
 constexpr int THREADS = 32 * ROW_GROUPS * KEY_GROUPS;
-// A warp's rows come in blocks of 16, of which a lane holds two rows each.
-constexpr int BLOCKS = GROUP_ROWS / 16, LANE_ROWS = 2 * BLOCKS;
+// A warp's rows come in blocks of 16, of which a lane holds two rows each. With 8 rows, half a block idles.
+constexpr int BLOCKS = ceil_div(GROUP_ROWS, 16), LANE_ROWS = GROUP_ROWS / 8;
 constexpr int REGISTERS = 65536 / (THREADS * RESIDENT) < 255 ? 65536 / (THREADS * RESIDENT) : 255;
 
 DEVICE int lane() { return threadIdx.x % 32; }
@@ -42,7 +42,7 @@ struct Sums {
 // The left side of a product, in registers.
 template <int COLUMNS>
 struct Factors {
-  u32 at[COLUMNS / 16][BLOCKS][4];
+  u32 at[COLUMNS / 16][BLOCKS][4] = {};
 
   DEVICE void round(Sums<COLUMNS>& sums) {
     UNROLL for (int n = 0; n < COLUMNS / 8; n++) {
@@ -76,6 +76,7 @@ struct SharedTile {
   }
 
   // Starts this thread's copies of one row, from its `own_part` on, padding the row with zeros.
+  template <bool ONCE = false>
   DEVICE void fetch(int turn, const char* source) const {
     const u32 row = copied_row(turn), c = threadIdx.x % 8;
     if (ROWS % (THREADS / 8) && row >= ROWS) return;
@@ -85,7 +86,7 @@ struct SharedTile {
       if (WIDTH % 64 && e >= WIDTH) continue;
       if (ALIGNED) {
         const bool real = DIM == WIDTH || e < DIM;
-        copy_async(to, real ? source + panel * 128 : source - c * 16, real);
+        copy_async<ONCE>(to, real ? source + panel * 128 : source - c * 16, real);
       } else {
         auto element = [&](int n) { return e + n < DIM ? u32(reinterpret_cast<const u16*>(source)[panel * 64 + n]) : 0u; };
         UNROLL for (int n = 0; n < 8; n += 2) store_shared(to + 2 * n, element(n) | element(n + 1) << 16);
