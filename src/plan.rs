@@ -93,7 +93,7 @@ impl Plan {
             #[cfg(not(target_family = "wasm"))]
             (Kernels::Cuda(_), _) => self.launch(stage, tensors, crate::cuda::Stream::DEFAULT),
             (Kernels::Wgpu(_), Kind::Wgpu(backend)) => {
-                backend.submit(|encoder| self.encode(backend, stage, tensors, encoder))
+                backend.submit(|encoder| self.encode(backend, stage, std::slice::from_ref(tensors), encoder))
             }
             _ if stage == Stage::Prepare => Ok(()),
             _ => self.run_reference(tensors),
@@ -123,15 +123,10 @@ impl Plan {
         Ok(())
     }
 
-    fn encode(
-        &self,
-        backend: &WgpuBackend,
-        stage: Stage,
-        tensors: &Tensors<&Tensor>,
-        encoder: &mut wgpu::CommandEncoder,
-    ) -> Result<()> {
+    fn encode(&self, backend: &WgpuBackend, stage: Stage, sets: &[Tensors<&Tensor>], encoder: &mut wgpu::CommandEncoder) -> Result<()> {
         let Kernels::Wgpu(plan) = &self.kernels else { unreachable!("a plan's kernels are its device's") };
-        backend.enqueue(plan, stage, &tensors.map(|tensor| buffer(tensor)), Some(buffer(&self.workspace)), encoder)
+        let (workspace, mut pass) = (Some(buffer(&self.workspace)), encoder.begin_compute_pass(&Default::default()));
+        sets.iter().try_for_each(|set| backend.enqueue_in_pass(plan, stage, &set.map(|tensor| buffer(tensor)), workspace, &mut pass))
     }
 
     fn run_reference(&self, tensors: &Tensors<&Tensor>) -> Result<()> {
@@ -190,27 +185,27 @@ mod native {
             backend.capture(move |stream| sets.iter().try_for_each(|tensors| self.launch(stage, tensors, stream)))
         }
 
-        /// Times a call. One call on each set goes into a CUDA graph or a wgpu submission, and after a rest of 0.1 s the
+        /// Times a call. One call on each set goes into a CUDA graph or a wgpu compute pass, and after a rest of 0.1 s the
         /// median of nine replays counts. The sets should share their results, so that each call waits for the last.
         pub fn time(&self, stage: Stage, sets: &[Tensors<&Tensor>]) -> Result<Timing> {
             let device = &self.workspace.device;
-            let eager = |_| {
+            let eager = |calls: usize| {
                 device.check()?;
                 let start = Instant::now();
-                sets.iter().try_for_each(|tensors| self.run(stage, tensors))?;
-                Ok(start.elapsed().as_secs_f64())
+                sets.iter().cycle().take(calls).try_for_each(|tensors| self.run(stage, tensors))?;
+                let enqueued = start.elapsed().as_secs_f64();
+                device.check().map(|()| [enqueued, start.elapsed().as_secs_f64()].map(|seconds| seconds / calls as f64))
             };
-            let rounds = if let Kind::Reference = *device.0 { 1 } else { 3 };
-            let host = median((0..rounds).map(eager).collect::<Result<_>>()?);
+            // As many calls as a model has layers, unless that would take long.
+            let [once, whole] = eager(1)?;
+            let host = if whole < 2e-3 { median((0..3).map(|_| Ok(eager(32)?[0])).collect::<Result<_>>()?) } else { once };
             let rest = || device.check().map(|()| std::thread::sleep(REST));
             let replays = match &*device.0 {
                 Kind::Cuda(_) => {
                     self.capture(stage, sets).and_then(|graph| rest().and_then(|()| graph.time(REPLAYS)))?
                 }
                 Kind::Wgpu(backend) => {
-                    let record = |encoder: &mut _| {
-                        sets.iter().try_for_each(|tensors| self.encode(backend, stage, tensors, encoder))
-                    };
+                    let record = |encoder: &mut _| self.encode(backend, stage, sets, encoder);
                     // Unlike CUDA, graphics drivers leave an idle GPU at a low clock until they have seen it busy.
                     let start = Instant::now();
                     while start.elapsed() < WAKE {
@@ -219,9 +214,9 @@ mod native {
                     rest()?;
                     pollster::block_on(backend.time(REPLAYS, record))?
                 }
-                Kind::Reference => vec![host],
+                Kind::Reference => vec![whole * sets.len() as f64],
             };
-            Ok(Timing { device: median(replays) / sets.len() as f64, host: host / sets.len() as f64 })
+            Ok(Timing { device: median(replays) / sets.len() as f64, host })
         }
     }
 }

@@ -50,8 +50,8 @@ pub struct Geometry {
     shuffles: bool,
 }
 
-/// The item, and a few flags.
-const SMALL_BYTES: u32 = 128;
+/// The item, a few flags, and alignment.
+const SMALL_BYTES: u32 = 160;
 
 impl Geometry {
     /// The threads that share a row of `dim` elements in the `core` family.

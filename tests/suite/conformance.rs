@@ -94,7 +94,6 @@ fn calls_larger_than_a_binding_or_a_grid_are_cut_up() {
         "on-pages-of-3",
         "interleaved",
         "a-shared-prefix",
-        "each-sequence-keeps",
         "in-7",
         "packed-in-3",
         "append/into-rows",

@@ -33,7 +33,7 @@ const SMALLEST: Tile = Tile::new([4, 16], [1, 32], 2, 32, 1);
 /// Tuned on an H100. Later tiles of an entry serve GPUs with less shared memory, and problems too small to fill the GPU
 /// with the earlier ones.
 const TABLE: &[Entry] = &[
-    entry(64, 8, &[Tile::new([1, 8], [4, 64], 4, 16, 3)]),
+    entry(64, 8, &[Tile::new([1, 8], [4, 128], 3, 16, 2)]),
     entry(128, 8, &[Tile::new([1, 8], [4, 64], 3, 16, 2), Tile::new([1, 8], [4, 64], 2, 16, 1)]),
     entry(256, 8, &[Tile::new([1, 8], [4, 64], 3, 16, 1), Tile::new([1, 8], [2, 32], 2, 16, 1)]),
     entry(64, 16, &[Tile::new([1, 16], [4, 64], 4, 16, 3)]),

@@ -94,6 +94,29 @@ impl WgpuBackend {
             .or_else(|error| self.write(&self.status, 0, &[0; size_of::<Status>()]).and(Err(error)))
     }
 
+    /// The same as [`Backend::enqueue`], into a pass that is already open. A model that records all its layers into one
+    /// pass saves the microseconds that each pass costs. It changes the pass's pipeline and bind group 0.
+    pub fn enqueue_in_pass(&self, plan: &WgpuPlan, stage: Stage, tensors: &Tensors<&wgpu::Buffer>, workspace: Option<&wgpu::Buffer>, pass: &mut wgpu::ComputePass) -> Result<()> {
+        self.bind(plan, stage, tensors, workspace).map(|groups| dispatch(plan.program.stage(stage), &groups, pass))
+    }
+
+    /// Everything that can fail, so that nothing is recorded if it does.
+    fn bind(&self, plan: &WgpuPlan, stage: Stage, tensors: &Tensors<&wgpu::Buffer>, workspace: Option<&wgpu::Buffer>) -> Result<Vec<wgpu::BindGroup>> {
+        if plan.device != self.device {
+            return Err(Error::invalid("plan", "another device's", "one that this backend made"));
+        }
+        plan.problem.check_memory(tensors, |buffer| buffer.size())?;
+        plan.as_ref().check_workspace(workspace.map(wgpu::Buffer::size))?;
+        let find = |source: Source| match source {
+            Source::Tensor(role) => tensors.require(role).copied(),
+            Source::Workspace => workspace.ok_or_else(|| Error::invalid("workspace", "nothing", "a buffer")),
+            Source::Status => Ok(&self.status),
+        };
+        let (steps, buffers) =
+            (plan.program.stage(stage), Buffers { uniforms: &plan.uniforms, blanks: &self.blanks, find });
+        guarded(&self.device, || steps.iter().map(|step| step.bind(&self.device, &buffers)).collect())
+    }
+
     fn pipeline(&self, key: Key) -> Result<Pipeline> {
         let pipelines = || self.pipelines.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
         if let Some(pipeline) = pipelines().get(&key) {
@@ -132,28 +155,17 @@ impl Backend for WgpuBackend {
         workspace: Option<&wgpu::Buffer>,
         encoder: &mut wgpu::CommandEncoder,
     ) -> Result<()> {
-        if plan.device != self.device {
-            return Err(Error::invalid("plan", "another device's", "one that this backend made"));
-        }
-        plan.problem.check_memory(tensors, |buffer| buffer.size())?;
-        plan.as_ref().check_workspace(workspace.map(wgpu::Buffer::size))?;
-        let find = |source: Source| match source {
-            Source::Tensor(role) => tensors.require(role).copied(),
-            Source::Workspace => workspace.ok_or_else(|| Error::invalid("workspace", "nothing", "a buffer")),
-            Source::Status => Ok(&self.status),
-        };
-        let (steps, buffers) =
-            (plan.program.stage(stage), Buffers { uniforms: &plan.uniforms, blanks: &self.blanks, find });
-        // Everything that can fail comes before anything is recorded.
-        let groups: Vec<_> =
-            guarded(&self.device, || steps.iter().map(|step| step.bind(&self.device, &buffers)).collect())?;
-        let mut pass = encoder
-            .begin_compute_pass(&wgpu::ComputePassDescriptor { label: Some("tilefold"), timestamp_writes: None });
-        for (step, group) in steps.iter().zip(&groups) {
-            pass.set_pipeline(&step.pipeline.pipeline);
-            pass.set_bind_group(0, group, &[]);
-            pass.dispatch_workgroups(step.workgroups, 1, 1);
-        }
+        let groups = self.bind(plan, stage, tensors, workspace)?;
+        let descriptor = wgpu::ComputePassDescriptor { label: Some("tilefold"), timestamp_writes: None };
+        dispatch(plan.program.stage(stage), &groups, &mut encoder.begin_compute_pass(&descriptor));
         Ok(())
+    }
+}
+
+fn dispatch(steps: &[Step], groups: &[wgpu::BindGroup], pass: &mut wgpu::ComputePass) {
+    for (step, group) in steps.iter().zip(groups) {
+        pass.set_pipeline(&step.pipeline.pipeline);
+        pass.set_bind_group(0, group, &[]);
+        pass.dispatch_workgroups(step.workgroups, 1, 1);
     }
 }

@@ -27,9 +27,10 @@ var<private> sums: array<array<Sums, {{ width }}>, {{ blocks }}>;
 // The largest magnitudes that this thread has converted: among queries and keys, and among values.
 var<private> key_peak: vec2<f16>;
 var<private> value_peak: vec2<f16>;
-// The last even and odd tiles at which some row had to be rescaled.
-var<workgroup> rescaled_tile: array<i32, 2>;
-var<workgroup> declined: atomic<u32>;
+// The last even and odd tiles at which some row had to be rescaled, and whether the item is declined. Threads that
+// write one of them together write the same value.
+var<workgroup> notes: array<i32, 4>;
+const DECLINED = 2;
 
 fn to_f16(bits: vec2<u32>, peak: ptr<private, vec2<f16>>) -> vec4<f16> {
   #if bf16
@@ -73,7 +74,7 @@ fn stage_{{ side }}s(stage: i32) {
 // The block of keys n and elements j; transposed for keys.
 fn {{ side }}_block(stage: i32, n: i32, j: i32) -> Right {
   let at = (stage * KEYS + n * SIDE) * {{ side | upper }}_PITCH + j * SIDE / 4;
-  return coopLoad{{ "T" if side == "value" else "" }}<Right>(&{{ side }}_tiles[at * RUN], u32({{ side | upper }}_PITCH * RUN));
+  return coopLoad{{ "T" if side == "value" else "" }}<Right>(&{{ side }}_tiles.entries[at * RUN], u32({{ side | upper }}_PITCH * RUN));
 }
 #endfor
 
@@ -208,8 +209,8 @@ fn attend(item: Item, keys: Interval) -> State {
   var state = EMPTY;
   fetch_keys(item, keys, tile);
   fetch_values(item, keys, tile);
-  rescaled_tile[0] = -1;
-  rescaled_tile[1] = -1;
+  notes[0] = -1;
+  notes[1] = -1;
   load_queries(item);
   stage_keys(stage_of(tile));
   fetch_keys(item, keys, tile - 1);
@@ -232,15 +233,15 @@ fn attend(item: Item, keys: Interval) -> State {
       let masked = {{ "true" if partial_pool else "by_all.begin > tile * KEYS || by_all.end < (tile + 1) * KEYS" }};
       shrink = weigh_tile(item, keys, query, &state, tile * KEYS, masked);
       if (shrink != 1.0) {
-        rescaled_tile[tile & 1] = tile;
+        notes[tile & 1] = tile;
       }
       workgroupBarrier();
       #if exits
-      if ({{ "subgroupBroadcastFirst(rescaled_tile[tile & 1])" if (tile.step - 1) // 4 % 2 else "rescaled_tile[tile & 1]" }} == tile) {
+      if ({{ "subgroupBroadcastFirst(notes[tile & 1])" if (tile.step - 1) // 4 % 2 else "notes[tile & 1]" }} == tile) {
         break;
       }
       #else
-      if ({{ "subgroupBroadcastFirst(rescaled_tile[tile & 1])" if (tile.step - 1) // 4 % 2 else "rescaled_tile[tile & 1]" }} == tile) {
+      if ({{ "subgroupBroadcastFirst(notes[tile & 1])" if (tile.step - 1) // 4 % 2 else "notes[tile & 1]" }} == tile) {
         rescale(shrink);
       }
       #endif
@@ -299,7 +300,7 @@ fn main(id: Invocation) {
   let item = begin(id);
   var exact = true;
   #if bf16
-  atomicStore(&declined, 0u);
+  notes[DECLINED] = 0;
   workgroupBarrier();
   #endif
   if (item.rows > 0) {
@@ -318,11 +319,11 @@ fn main(id: Invocation) {
   // Those moves must also add up to little in a score, and no large value may make up for a weight that underflowed.
   let peaks = vec2<f32>(max(vec2(key_peak.x, value_peak.x), vec2(key_peak.y, value_peak.y)));
   if (!exact || peaks.x > 0x1p15 || peaks.x * abs(p.scale) * HEAD_DIM > 0x1p14 || peaks.y > 0x1p10) {
-    atomicStore(&declined, 1u);
+    notes[DECLINED] = 1;
   }
   workgroupBarrier();
   if (thread == 0) {
-    workspace[p.flags_at + id.group.x] = vec4(atomicLoad(&declined));
+    workspace[p.flags_at + id.group.x] = vec4(u32(notes[DECLINED]));
   }
   #endif
 }

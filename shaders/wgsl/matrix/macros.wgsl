@@ -1,14 +1,20 @@
 // A workgroup array of runs of four elements, with its accessors. It has RUN entries for each run.
 #macro run_array(name, type, runs)
-var<workgroup> {{ name }}: array<{{ type if scalar_arrays else "vec4<" ~ type ~ ">" }}, ({{ runs }}) * RUN>;
+struct {{ name }}_Aligned {
+  // Matrix loads need 16-byte alignment, which an array of f16 does not have by itself.
+  alignment: vec4<u32>,
+  entries: array<{{ type if scalar_arrays else "vec4<" ~ type ~ ">" }}, ({{ runs }}) * RUN>,
+}
+
+var<workgroup> {{ name }}: {{ name }}_Aligned;
 
 fn {{ name }}_get(at: i32) -> vec4<{{ type }}> {
-  return vec4({% for n in range(4 if scalar_arrays else 1) %}{{ name }}[at * RUN + {{ n }}], {% endfor %});
+  return vec4({% for n in range(4 if scalar_arrays else 1) %}{{ name }}.entries[at * RUN + {{ n }}], {% endfor %});
 }
 
 fn {{ name }}_put(at: i32, values: vec4<{{ type }}>) {
   #for n in range(4 if scalar_arrays else 1)
-  {{ name }}[at * RUN + {{ n }}] = values{{ "[" ~ n ~ "]" if scalar_arrays else "" }};
+  {{ name }}.entries[at * RUN + {{ n }}] = values{{ "[" ~ n ~ "]" if scalar_arrays else "" }};
   #endfor
 }
 #endmacro

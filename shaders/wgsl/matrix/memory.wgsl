@@ -38,15 +38,15 @@ fn incoming_at(row: i32, run: i32) -> i32 {
 
 // Block (i, j) of a scratch area.
 fn put_sums(i: i32, j: i32, sums: Sums) {
-  coopStoreT(sums, &outgoing[outgoing_at(i * SIDE, j * SIDE / 4) * RUN], u32(SUMS_PITCH * RUN));
+  coopStoreT(sums, &outgoing.entries[outgoing_at(i * SIDE, j * SIDE / 4) * RUN], u32(SUMS_PITCH * RUN));
 }
 
 fn get_sums(i: i32, j: i32) -> Sums {
-  return coopLoadT<Sums>(&outgoing[outgoing_at(i * SIDE, j * SIDE / 4) * RUN], u32(SUMS_PITCH * RUN));
+  return coopLoadT<Sums>(&outgoing.entries[outgoing_at(i * SIDE, j * SIDE / 4) * RUN], u32(SUMS_PITCH * RUN));
 }
 
 fn get_left(i: i32, j: i32) -> Left {
-  return coopLoadT<Left>(&incoming[incoming_at(i * SIDE, j * SIDE / 4) * RUN], u32(LEFT_PITCH * RUN));
+  return coopLoadT<Left>(&incoming.entries[incoming_at(i * SIDE, j * SIDE / 4) * RUN], u32(LEFT_PITCH * RUN));
 }
 
 // A lane owns OWN_RUNS neighbouring runs of one row of the scratch areas.
