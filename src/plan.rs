@@ -123,10 +123,18 @@ impl Plan {
         Ok(())
     }
 
-    fn encode(&self, backend: &WgpuBackend, stage: Stage, sets: &[Tensors<&Tensor>], encoder: &mut wgpu::CommandEncoder) -> Result<()> {
+    fn encode(
+        &self,
+        backend: &WgpuBackend,
+        stage: Stage,
+        sets: &[Tensors<&Tensor>],
+        encoder: &mut wgpu::CommandEncoder,
+    ) -> Result<()> {
         let Kernels::Wgpu(plan) = &self.kernels else { unreachable!("a plan's kernels are its device's") };
         let (workspace, mut pass) = (Some(buffer(&self.workspace)), encoder.begin_compute_pass(&Default::default()));
-        sets.iter().try_for_each(|set| backend.enqueue_in_pass(plan, stage, &set.map(|tensor| buffer(tensor)), workspace, &mut pass))
+        sets.iter().try_for_each(|set| {
+            backend.enqueue_in_pass(plan, stage, &set.map(|tensor| buffer(tensor)), workspace, &mut pass)
+        })
     }
 
     fn run_reference(&self, tensors: &Tensors<&Tensor>) -> Result<()> {
@@ -198,7 +206,8 @@ mod native {
             };
             // As many calls as a model has layers, unless that would take long.
             let [once, whole] = eager(1)?;
-            let host = if whole < 2e-3 { median((0..3).map(|_| Ok(eager(32)?[0])).collect::<Result<_>>()?) } else { once };
+            let host =
+                if whole < 2e-3 { median((0..3).map(|_| Ok(eager(32)?[0])).collect::<Result<_>>()?) } else { once };
             let rest = || device.check().map(|()| std::thread::sleep(REST));
             let replays = match &*device.0 {
                 Kind::Cuda(_) => {

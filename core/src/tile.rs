@@ -20,9 +20,9 @@ pub struct Tile {
     pub key_groups: u32,
     /// Keys that the workgroup takes at a time.
     pub keys: u32,
-    /// Tiles of keys held in shared memory at once.
+    /// In `mma`, tiles of keys held in shared memory at once; in `matrix`, steps whose products are held at once.
     pub stages: u32,
-    /// In `mma`, keys per sweep of the first product; in `core`, the most elements of a row that one thread holds.
+    /// In `mma` and `matrix`, keys per sweep of the first product; in `core`, the most elements of a row that one thread holds.
     pub step: u32,
     /// Workgroups that are expected to share a multiprocessor.
     pub resident: u32,

@@ -22,8 +22,11 @@ pub struct Abilities {
     pub matrix: Option<u32>,
     /// Whether matrices have to be loaded from arrays of scalars, as on Metal.
     pub scalar_arrays: bool,
-    /// Whether the driver runs on the CPU. Mesa's needs minutes to compile unrolled matrix products.
+    /// Whether the driver runs on the CPU. Mesa's needs minutes to compile unrolled matrix products, and takes
+    /// subgroup barriers for workgroup ones, so that all subgroups have to pass the same ones.
     pub software: bool,
+    /// Whether the params fit in immediate data, which reaches a kernel sooner than a uniform buffer.
+    pub immediates: bool,
     /// Whether a browser compiles the shaders.
     pub browser: bool,
 }
@@ -98,17 +101,19 @@ impl Geometry {
     fn of_matrix(&Variant { tile, head_dim, value_dim, .. }: &Variant, abilities: &Abilities) -> Option<Self> {
         let (matrix, widths, rows) = (abilities.matrix?, abilities.subgroups?, tile.group_rows);
         let lanes = widths.least;
-        let pitch = |dim: u32| (dim.next_multiple_of(matrix) / 8) | 1;
-        let scratch = tile.keys / 4 + 1 + tile.step % 2 + tile.keys / 8 + 1;
-        let chunks = tile.stages * tile.keys * (pitch(head_dim) + pitch(value_dim)) + tile.rows() * scratch;
+        let staged =
+            tile.keys * (((head_dim.next_multiple_of(matrix) + value_dim.next_multiple_of(matrix)) / 8) | 1) * 16;
+        let scratch = tile.row_groups * (rows * tile.step + 8 * matrix) * 6;
         let valid = widths.least == widths.most
             && tile.key_groups == 1
-            && tile.stages <= 2
-            && [rows, tile.keys].iter().all(|length| length.is_power_of_two() && *length >= matrix)
+            && [rows, tile.step].iter().all(|length| length.is_power_of_two() && *length >= matrix)
+            && tile.keys % tile.step == 0
+            && tile.keys / tile.step <= 16
             && rows <= lanes
-            && rows * tile.keys / 8 >= lanes
-            && tile.keys / 8 <= lanes;
-        let (threads, workgroup_bytes) = (tile.row_groups * widths.most, chunks * 16 + SMALL_BYTES);
+            && lanes <= 8 * rows
+            && rows * tile.step / 8 >= lanes
+            && tile.step / 4 <= lanes;
+        let (threads, workgroup_bytes) = (tile.row_groups * lanes, staged + scratch + SMALL_BYTES);
         valid.then_some(Geometry { threads, workgroup_bytes, lanes, rows, matrix, ..Geometry::default() })
     }
 }

@@ -29,7 +29,8 @@ pub struct Key {
     /// The family that the shader belongs to. Kernels without a tile are all `core`.
     pub family: Family,
     pub(crate) variant: Variant,
-    pub(crate) abilities: Abilities,
+    /// What it may use.
+    pub abilities: Abilities,
     /// Its storage buffers.
     pub bindings: Vec<Binding>,
 }

@@ -31,11 +31,14 @@ fn take(before: Partial, slot: i32, step: i32, parts: i32, way: i32, ways: i32, 
     let state{{ n }} = bitcast<vec4<f32>>(workspace[p.states_at + at{{ n }}]);
     let out{{ n }} = bitcast<vec4<f32>>(workspace[p.partials_at + at{{ n }} * PARTIAL_RUNS + u32(column) / 4u]);
     #endfor
-    #for n in range(4)
-    if (part + {{ n }} * ways < parts) {
-      sum = joined(sum, Partial(out{{ n }}, State(state{{ n }}.x, state{{ n }}.y)));
-    }
-    #endfor
+    let tops = vec4({% for n in range(4) %}state{{ n }}.x, {% endfor %});
+    let top = max(max(sum.state.top, max(tops.x, tops.y)), max(tops.z, tops.w));
+    let all = vec4({% for n in range(4) %}state{{ n }}.y, {% endfor %}) * exp2((tops - top) * LOG2_E);
+    let theirs = select(vec4(0.0), all, (part + vec4(0, 1, 2, 3) * ways) < vec4(parts));
+    let own = sum.state.sum * exp2((sum.state.top - top) * LOG2_E);
+    let state = State(top, own + theirs.x + theirs.y + theirs.z + theirs.w);
+    let shares = theirs * reciprocal(state.sum);
+    sum = Partial(sum.out * (own * reciprocal(state.sum)){% for n in range(4) %} + out{{ n }} * shares[{{ n }}]{% endfor %}, state);
   }
   return sum;
 }
@@ -50,20 +53,22 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
   let each = ceil_div(item.rows * ROW_UNITS, item.parts);
   let end = min((item.part + 1) * each, item.rows * ROW_UNITS);
   var ways = 1;
-  while (2 * ways * each <= TEAMS && ways < item.parts * p.cuts + item.prefix_parts) {
+  while (2 * ways * each <= TEAMS && 4 * ways < item.parts * p.cuts + item.prefix_parts) {
     ways *= 2;
   }
-  let way = thread / 8 % ways;
+  let way = (thread >> 3u) & (ways - 1);
+  let halvings = firstTrailingBit(u32(ways));
 
-  for (var first = item.part * each; first < end; first += TEAMS / ways) {
-    let unit = first + thread / 8 / ways;
-    let r = unit / ROW_UNITS;
-    let column = unit % ROW_UNITS * 32 + thread % 8 * 4;
+  for (var first = item.part * each; first < end; first += TEAMS >> halvings) {
+    let unit = first + (thread >> (3u + halvings));
+    let r = div(unit, ROW_UNITS);
+    let column = (unit - r * ROW_UNITS) * 32 + (thread & 7) * 4;
     let live = unit < end && column < VALUE_DIM;
     var sum = Partial(vec4(0.0), EMPTY);
     if (live) {
       sum = take(sum, item.slot + r, item.slot_step, item.parts * p.cuts, way, ways, column);
     }
+    #if sharing
     if (live && item.prefix_parts > 0) {
       let t = (item.prefix_rows - 1 - item.prefix_row - r) / p.tile_rows;
       let rows = tile_rows(item.prefix_rows, t);
@@ -71,8 +76,9 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
       let tile_slot = (item.prefix_slot + t * p.tile_rows * item.prefix_parts) * p.heads + item.head * item.prefix_parts * step;
       sum = take(sum, tile_slot + item.prefix_row + r - rows.begin, step, item.prefix_parts, way, ways, column);
     }
-    for (var reach = ways / 2; reach > 0; reach /= 2) {
-      if (way / reach == 1) {
+    #endif
+    for (var reach = ways >> 1u; reach > 0; reach >>= 1u) {
+      if (way >= reach && way < 2 * reach) {
         exchange[thread] = sum;
       }
       workgroupBarrier();

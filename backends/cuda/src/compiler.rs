@@ -93,10 +93,11 @@ impl Compiler {
     }
 }
 
-fn flags(architecture: u32) -> [String; 3] {
+fn flags(architecture: u32) -> [String; 4] {
     [
         format!("--gpu-architecture=sm_{architecture}"),
         "--std=c++17".into(),
+        "--disable-warnings".into(),
         "--device-as-default-execution-space".into(),
     ]
 }

@@ -128,6 +128,9 @@ impl Arguments {
             let index = launch.kernel.operands().iter().position(|&name| name == operand.name);
             let index = index.expect("the planner names only a kernel's own operands");
             views[index] = View::new(operand)?;
+            if launch.variant.page_size > 0 && ["k", "v"].contains(&operand.name) {
+                Error::check_limit("the bytes between pages", views[index].batch_stride, u32::MAX.into())?;
+            }
             Ok(index)
         };
         let places = launch.operands.iter().map(place).collect::<Result<_>>()?;

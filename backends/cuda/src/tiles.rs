@@ -133,8 +133,8 @@ impl Gpu {
         }
         let mut demand = Demand::of(problem);
         // A problem so small that only latency counts is spread as thinly as it can be.
-        if demand.units * demand.rows.div_ceil(16) * demand.keys.max(64) <= u64::from(self.processors) * 128 {
-            demand.rows = demand.rows.min(16);
+        if demand.units * demand.rows.div_ceil(8) * demand.keys.max(64) <= u64::from(self.processors) * 128 {
+            demand.rows = demand.rows.min(8);
         }
         let entry = TABLE.iter().find(|entry| head_dim.max(value_dim) <= entry.width && demand.rows <= entry.rows);
         let fitting: Vec<_> =

@@ -96,12 +96,25 @@ impl WgpuBackend {
 
     /// The same as [`Backend::enqueue`], into a pass that is already open. A model that records all its layers into one
     /// pass saves the microseconds that each pass costs. It changes the pass's pipeline and bind group 0.
-    pub fn enqueue_in_pass(&self, plan: &WgpuPlan, stage: Stage, tensors: &Tensors<&wgpu::Buffer>, workspace: Option<&wgpu::Buffer>, pass: &mut wgpu::ComputePass) -> Result<()> {
+    pub fn enqueue_in_pass(
+        &self,
+        plan: &WgpuPlan,
+        stage: Stage,
+        tensors: &Tensors<&wgpu::Buffer>,
+        workspace: Option<&wgpu::Buffer>,
+        pass: &mut wgpu::ComputePass,
+    ) -> Result<()> {
         self.bind(plan, stage, tensors, workspace).map(|groups| dispatch(plan.program.stage(stage), &groups, pass))
     }
 
     /// Everything that can fail, so that nothing is recorded if it does.
-    fn bind(&self, plan: &WgpuPlan, stage: Stage, tensors: &Tensors<&wgpu::Buffer>, workspace: Option<&wgpu::Buffer>) -> Result<Vec<wgpu::BindGroup>> {
+    fn bind(
+        &self,
+        plan: &WgpuPlan,
+        stage: Stage,
+        tensors: &Tensors<&wgpu::Buffer>,
+        workspace: Option<&wgpu::Buffer>,
+    ) -> Result<Vec<wgpu::BindGroup>> {
         if plan.device != self.device {
             return Err(Error::invalid("plan", "another device's", "one that this backend made"));
         }
@@ -166,6 +179,9 @@ fn dispatch(steps: &[Step], groups: &[wgpu::BindGroup], pass: &mut wgpu::Compute
     for (step, group) in steps.iter().zip(groups) {
         pass.set_pipeline(&step.pipeline.pipeline);
         pass.set_bind_group(0, group, &[]);
+        if step.pipeline.immediates {
+            pass.set_immediates(0, bytemuck::bytes_of(&step.params));
+        }
         pass.dispatch_workgroups(step.workgroups, 1, 1);
     }
 }

@@ -1,5 +1,6 @@
 //! Finding adapters, and what plans need to know of a device.
 
+use tilefold_core::plan::Params;
 use tilefold_core::{Error, Result};
 use tilefold_shaders::{Abilities, Subgroups};
 use wgpu::{AdapterInfo, CooperativeScalarType, DeviceType, Features};
@@ -46,8 +47,7 @@ pub async fn adapters() -> Result<Vec<wgpu::Adapter>> {
 pub fn device_descriptor(adapter: &wgpu::Adapter) -> wgpu::DeviceDescriptor<'static> {
     wgpu::DeviceDescriptor {
         label: Some("tilefold"),
-        required_features: adapter.features()
-            & (MATRIX_FEATURES | Features::TIMESTAMP_QUERY | Features::COMPUTE_PIPELINE_SUBGROUP_SIZE),
+        required_features: adapter.features() & (MATRIX_FEATURES | Features::TIMESTAMP_QUERY | Features::IMMEDIATES),
         required_limits: adapter.limits(),
         // SAFETY: cooperative matrices are the one experimental feature, and are tried on a known problem before use.
         experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
@@ -95,6 +95,9 @@ impl Profile {
             matrix: matrix.filter(|&side| side <= least && least == most),
             scalar_arrays: metal,
             software: info.device_type == DeviceType::Cpu,
+            immediates: features.contains(Features::IMMEDIATES)
+                && device.limits().max_immediate_size as usize >= size_of::<Params>()
+                && std::env::var("NOIMM").is_err(),
             browser: info.backend == wgpu::Backend::BrowserWebGpu,
         };
         let plain = Profile { many_registers: info.vendor == 0x10de, ..Profile::new(abilities, device.limits()) };

@@ -11,6 +11,24 @@ const FEW_ROWS: u64 = 8;
 /// How much faster than `core` a watchdog may assume `matrix` to be.
 const MATRIX_SPEED: f64 = 4.0;
 
+const fn matrix(rows: [u32; 2], keys: u32, stages: u32, resident: u32) -> Tile {
+    Tile::new(rows, [1, keys], stages, 16, resident)
+}
+
+/// Matrix tiles for heads up to a width. Under Vulkan, all the workgroups on a multiprocessor share 48 KiB.
+const NVIDIA_TILES: &[(u32, &[Tile])] = &[
+    (64, &[matrix([8, 32], 64, 2, 1), matrix([4, 32], 32, 2, 2), matrix([4, 16], 32, 2, 2), matrix([2, 16], 64, 2, 2)]),
+    (
+        128,
+        &[matrix([8, 32], 32, 1, 1), matrix([8, 16], 32, 2, 1), matrix([4, 16], 64, 2, 1), matrix([2, 16], 32, 2, 2)],
+    ),
+    (256, &[matrix([8, 16], 16, 1, 1), matrix([4, 16], 16, 1, 1)]),
+];
+const OTHER_TILES: &[Tile] =
+    &[matrix([4, 16], 32, 1, 2), matrix([4, 16], 16, 1, 2), matrix([2, 16], 32, 1, 2), matrix([2, 16], 16, 1, 2)];
+/// A software driver's compile time grows steeply with each lane's share of a tile.
+const SOFTWARE_TILES: &[Tile] = &[matrix([4, 8], 32, 2, 1), matrix([4, 8], 16, 1, 1)];
+
 /// What a tile is chosen for.
 struct Request<'a> {
     profile: &'a Profile,
@@ -37,7 +55,9 @@ impl Request<'_> {
         let mut fitting: Vec<Tile> = tiles.into_iter().filter(|&tile| self.fits(family, tile)).collect();
         fitting.dedup_by_key(|tile| tile.rows());
         let suits = |tile: &&Tile| {
-            u64::from(tile.rows()) < 2 * self.demand.rows && self.demand.fills(tile, self.profile.processors)
+            // A tile's work on a mask's edge is half wasted.
+            let most = self.demand.rows.min(self.demand.band / 8);
+            u64::from(tile.rows()) < 2 * most && self.demand.fills(tile, self.profile.processors)
         };
         fitting.iter().find(suits).or(fitting.last()).copied()
     }
@@ -54,20 +74,25 @@ impl Request<'_> {
         let lanes = Geometry::team_lanes(self.dim(), rows, 16);
         let tile =
             |threads: u32, keys: u32| Tile::new([threads / lanes, rows], [1, keys], 1, 16, resident * 128 / threads);
-        self.pick(Family::Core, [128, 64].into_iter().flat_map(|threads| [16, 8, 4].map(|keys| tile(threads, keys))))
+        self.pick(
+            Family::Core,
+            [128, 64].into_iter().flat_map(|threads| {
+                [16, 8, 4].map(|keys| tile(threads, keys.min(2048 / self.dim().next_power_of_two())))
+            }),
+        )
     }
 
     fn matrix(&self) -> Option<Tile> {
         let (side, lanes) = (self.profile.abilities.matrix?, self.profile.abilities.subgroups?.least);
-        let tall = self.profile.many_registers && self.dim() <= 128;
-        let shapes: &[[u32; 2]] =
-            if tall { &[[4, 32], [4, 16], [2, 16], [1, 16]] } else { &[[4, 16], [2, 16], [1, 16]] };
-        let tile = move |&[groups, rows]: &[u32; 2], keys: u32| {
-            Tile::new([groups, rows.min(lanes).max(side)], [1, keys], 1, 1, 8 / groups)
+        let table = match () {
+            _ if self.profile.abilities.software => SOFTWARE_TILES,
+            _ if self.profile.many_registers => NVIDIA_TILES.iter().find(|(dim, _)| self.dim() <= *dim)?.1,
+            _ => OTHER_TILES,
         };
-        // A software driver's compile time grows steeply with each lane's share of a tile.
-        let keys: &[u32] = if self.profile.abilities.software { &[16] } else { &[32, 16] };
-        self.pick(Family::Matrix, shapes.iter().flat_map(|shape| keys.iter().map(move |&keys| tile(shape, keys))))
+        self.pick(
+            Family::Matrix,
+            table.iter().map(|tile| Tile { group_rows: tile.group_rows.min(lanes).max(side), ..*tile }),
+        )
     }
 }
 
@@ -102,7 +127,10 @@ impl Profile {
         let request = Request { profile: self, demand: Demand::of(problem), variant };
         let (family, tile) = choose(&request, problem)?;
         let declines = family == Family::Matrix && problem.dtype() == DType::Bf16;
-        let exact = Request { demand: Demand { rows: tile.rows().into(), keys: 0, units: u32::MAX.into() }, ..request };
+        let exact = Request {
+            demand: Demand { rows: tile.rows().into(), keys: 0, band: u64::MAX, units: u32::MAX.into() },
+            ..request
+        };
         let limits = Limits {
             // Kernels index elements with 32 bits.
             binding_bytes: self.limits.max_storage_buffer_binding_size.min(self.limits.max_buffer_size).min(1 << 32),

@@ -117,6 +117,8 @@ shared_struct! {
         partials_at: u32,
         /// One unit for each workgroup: whether it declined its tile, or the counters of a fused merge.
         flags_at: u32,
+        /// For each item of a fused kernel, the page of every 16th key of the first tile that it takes.
+        first_pages_at: u32,
     }
 }
 

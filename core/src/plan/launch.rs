@@ -91,6 +91,10 @@ pub struct Variant {
     pub fused: bool,
     /// Tokens in a page, or 0 without pages.
     pub page_size: u32,
+    /// Whether a launch covers only a region of the problem.
+    pub cut: bool,
+    /// Whether sequences may share prefixes.
+    pub sharing: bool,
     /// Whether only some of the pool's pages are bound.
     pub partial_pool: bool,
     /// Whether scores are capped.

@@ -98,6 +98,8 @@ pub struct Demand {
     pub rows: u64,
     /// Keys that a typical row sees at most.
     pub keys: u64,
+    /// Under a mask, the keys that a row sees at most, counted in rows: times the query heads that share a KV head.
+    pub band: u64,
     /// Pairs of a sequence and a KV head.
     pub units: u64,
 }
@@ -107,17 +109,20 @@ impl Demand {
     pub fn of(problem: &Problem) -> Self {
         let (shape, options) = (problem.shape(), problem.options());
         if options.batch_invariant {
-            return Demand { rows: 64, keys: 4096, units: 4096 };
+            return Demand { rows: 64, keys: 4096, band: u64::MAX, units: 4096 };
         }
         let (batch, total) = (shape.batch.max(1), shape.total_queries());
         // A serving batch is mostly single tokens, so what is left over may well be one long chunk.
         let likely = if shape.packed && shape.is_cached() { (total + 1).saturating_sub(batch) } else { total / batch };
         let queries = options.max_query_len.map_or(likely, |most| most.min(likely)).max(1);
         let keys = if shape.packed && !shape.is_cached() { shape.keys / batch } else { sweep::most_keys(problem) };
+        let masked = options.causal || options.window != Default::default();
+        let seen = options.window.left.map_or(keys as u64, |left| u64::from(left).min(keys as u64));
         let sharers = if forward::shares_prefixes(problem) { batch } else { 1 };
         Demand {
             rows: (queries * sharers * shape.group()) as u64,
             keys: keys as u64,
+            band: if masked { seen * shape.group() as u64 } else { u64::MAX },
             units: (total.div_ceil(queries * sharers).max(1) * shape.kv_heads) as u64,
         }
     }
@@ -125,6 +130,7 @@ impl Demand {
     /// Whether the problem keeps a device busy with this tile, if need be by splitting long runs of keys.
     pub fn fills(&self, tile: &Tile, processors: u32) -> bool {
         let tiles = self.units * self.rows.div_ceil(tile.rows().into());
-        tile.rows() <= sweep::NARROW_ROWS || tiles * (self.keys / 1024).max(1) >= u64::from(processors * tile.resident)
+        tile.rows() <= sweep::NARROW_ROWS
+            || tiles * (self.keys / 1024).max(1) * 8 >= u64::from(processors * tile.resident) * 7
     }
 }

@@ -116,10 +116,12 @@ impl Sweep {
         // Rows that fill the device leave little to gain, unless a cache makes a few sequences far longer than the rest.
         let full = rows / u64::from(tile.rows())
             >= if builder.problem.shape().is_cached() { 4 * wave } else { wave.div_ceil(2) };
+        let triangle = options.causal && 2 * self.extent[Axis::Token as usize] > self.reach();
         let parts = match options.splits {
             Some(splits) => u64::from(splits).min(self.keys.div_ceil(tile.keys.into())).max(1),
             None if options.batch_invariant => 1,
-            None if !self.listed() => (wave / tiles.max(1)).clamp(1, useful),
+            // A triangle's longest tiles take twice the average, so it needs two waves to finish evenly.
+            None if !self.listed() => (wave * (1 + u64::from(triangle)) / tiles.max(1)).clamp(1, useful),
             None if full || useful == 1 => 1,
             None => 0,
         };
@@ -225,6 +227,9 @@ impl Sweep {
             * cuts;
         let fused = builder.target.merges && self.listed() && self.params.sharing == 0;
         self.main.variant.fused = fused;
+        for variant in [&mut self.main.variant, &mut self.finish.variant] {
+            (variant.cut, variant.sharing) = (piece != self.extent, self.params.sharing != 0);
+        }
         let flags = if self.redo.is_some() {
             chunk.min(bounds.items * heads)
         } else {
@@ -232,7 +237,9 @@ impl Sweep {
         };
         let items = builder.reserve(if self.listed() { bounds.items * size_of::<Item>() as u64 } else { 0 });
         let flags = builder.reserve(flags * 16);
+        let first_pages = builder.reserve(if fused && self.table.is_some() { bounds.items * 32 } else { 0 });
         let params = &mut self.params;
+        params.first_pages_at = at(&first_pages);
         (params.capacity, params.items_at, params.pages_at, params.flags_at) =
             (bounds.items as i32, at(&items), at(&pages), at(&flags));
         params.states_at = at(&builder.reserve(slots * 16));
@@ -241,7 +248,7 @@ impl Sweep {
         Error::check_limit("the schedule's size in bytes", workspace.end - start, builder.binding_bytes())?;
         Error::check_limit("the number of tiles", bounds.items * heads, i32::MAX as u64 / 2)?;
         if self.listed() {
-            self.prepare(builder, [&records, &pages, &(items.start..flags.end)])?;
+            self.prepare(builder, [&records, &pages, &(items.start..first_pages.end)])?;
         }
         Ok(Schedule {
             sweep: self,

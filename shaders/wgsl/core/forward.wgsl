@@ -105,9 +105,9 @@ fn add_values(step: i32, state: ptr<function, State>, query: Query, products: ve
 #if staged
 fn attend(item: Item, keys: Interval, query: Query, lift: f32) -> State {
   var state = EMPTY;
-  fetch_keys(item, keys, (keys.end - 1) / KEYS);
-  fetch_values(item, keys, (keys.end - 1) / KEYS);
-  for (var tile = (keys.end - 1) / KEYS; tile >= keys.begin / KEYS; tile--) {
+  fetch_keys(item, keys, div(keys.end - 1, KEYS));
+  fetch_values(item, keys, div(keys.end - 1, KEYS));
+  for (var tile = div(keys.end - 1, KEYS); tile >= div(keys.begin, KEYS); tile--) {
     workgroupBarrier();
     stage_keys();
     stage_values();
@@ -129,7 +129,7 @@ fn attend(item: Item, keys: Interval, query: Query, lift: f32) -> State {
 }
 #else
 fn key_group() -> i32 {
-  return team() / {{ tile.row_groups }};
+  return div(team(), {{ tile.row_groups }});
 }
 
 fn places_of(item: Item, keys: Interval, tile: i32) -> array<Place, 4> {
@@ -143,10 +143,10 @@ fn places_of(item: Item, keys: Interval, tile: i32) -> array<Place, 4> {
 
 fn attend(item: Item, keys: Interval, query: Query, lift: f32) -> State {
   var state = EMPTY;
-  var places = places_of(item, keys, (keys.end - 1) / KEYS);
+  var places = places_of(item, keys, div(keys.end - 1, KEYS));
   fetch_keys(item, places);
   fetch_values(item, places);
-  for (var tile = (keys.end - 1) / KEYS; tile >= keys.begin / KEYS; tile--) {
+  for (var tile = div(keys.end - 1, KEYS); tile >= div(keys.begin, KEYS); tile--) {
     let first = tile * KEYS + key_group() * 4;
     places = places_of(item, keys, tile - 1);
     let products = multiply_keys(0);
@@ -159,7 +159,7 @@ fn attend(item: Item, keys: Interval, query: Query, lift: f32) -> State {
 
 // The same thread of the team that has these rows in another key group.
 fn counterpart(group: i32) -> i32 {
-  return group * ({{ tile.row_groups }} * LANES) + thread % ({{ tile.row_groups }} * LANES);
+  return group * ({{ tile.row_groups }} * LANES) + i32(u32(thread) % ({{ tile.row_groups }} * LANES));
 }
 
 // Merges the own row's state over all key groups, and returns this group's share.
@@ -169,13 +169,12 @@ fn join_states(state: ptr<function, State>) -> f32 {
   inbox[thread] = vec4(own.top, own.sum, 0.0, 0.0);
   workgroupBarrier();
   var all = EMPTY;
-  #for group in range(tile.key_groups)
-  let theirs_{{ group }} = inbox[counterpart({{ group }})].xy;
-  all.top = max(all.top, theirs_{{ group }}.x);
-  #endfor
-  #for group in range(tile.key_groups)
-  all.sum += theirs_{{ group }}.y * exp2((theirs_{{ group }}.x - all.top) * LOG2_E);
-  #endfor
+  for (var group = 0; group < {{ tile.key_groups }}; group++) {
+    all.top = max(all.top, inbox[counterpart(group)].x);
+  }
+  for (var group = 0; group < {{ tile.key_groups }}; group++) {
+    all.sum += inbox[counterpart(group)].y * exp2((inbox[counterpart(group)].x - all.top) * LOG2_E);
+  }
   *state = all;
   return own.sum * exp2((own.top - all.top) * LOG2_E) * reciprocal(all.sum);
 }
@@ -201,8 +200,8 @@ fn any_overflow() -> bool {
 
 @compute @workgroup_size(THREADS)
 fn main(id: Invocation) {
-  var keys = Interval();
-  let item = begin(id, &keys);
+  let item = begin(id);
+  let keys = item_keys(item);
   if (item.rows == 0) {
     return;
   }
@@ -250,18 +249,27 @@ fn main(id: Invocation) {
   factor *= join_states(&state);
   factor *= deliver_state(item, slot_row(0), state, lane() < ROWS && key_group() == 0);
   let all = spread_own(vec4(0.0), factor);
-  #for run in range(value_runs)
-  workgroupBarrier();
   #for s in range(rows)
-  inbox[{{ s }} * THREADS + thread] = sums[{{ s }}][{{ run }}] * all.factors[{{ s }}];
+  #for run in range(value_runs)
+  sums[{{ s }}][{{ run }}] *= all.factors[{{ s }}];
   #endfor
-  workgroupBarrier();
-  for (var s = key_group(); s < ROWS; s += {{ tile.key_groups }}) {
-    if (slot_row(s) < item.rows) {
-      let sum = {% for group in range(tile.key_groups) %}inbox[s * THREADS + counterpart({{ group }})] + {% endfor %}vec4(0.0);
-      deliver(item, destination(item, slot_row(s)), run_column({{ run }}), sum);
+  #endfor
+  // One run of every row a round, each summed by one thread. The loop stays rolled, because short code loads sooner.
+  for (var run = 0; run * LANES * 4 < VALUE_DIM + min(p.cut, 0); run++) {
+    workgroupBarrier();
+    #for s in range(rows)
+    inbox[{{ s }} * THREADS + thread] = sums[{{ s }}][0];
+    #for run in range(1, value_runs)
+    sums[{{ s }}][{{ run - 1 }}] = sums[{{ s }}][{{ run }}];
+    #endfor
+    #endfor
+    workgroupBarrier();
+    for (var s = key_group(); s < ROWS; s += {{ tile.key_groups }}) {
+      if (slot_row(s) < item.rows) {
+        let sum = {% for group in range(tile.key_groups) %}inbox[s * THREADS + counterpart({{ group }})]{{ ";" if loop.last else " + " }}{% endfor %}
+        deliver(item, destination(item, slot_row(s)), run_column(run), sum);
+      }
     }
   }
-  #endfor
   #endif
 }

@@ -13,16 +13,16 @@ alias Slots = array<vec4<f32>, ROWS>;
 var<private> thread: i32;
 
 fn lane() -> i32 {
-  return thread / PAIRED % LANES;
+  return i32(u32(thread) / PAIRED % LANES);
 }
 
 fn team() -> i32 {
-  return thread / (PAIRED * LANES) * PAIRED + thread % PAIRED;
+  return i32(u32(thread) / (PAIRED * LANES) * PAIRED + u32(thread) % PAIRED);
 }
 
 // The tile's row in slot s.
 fn slot_row(s: i32) -> i32 {
-  return team() % {{ tile.row_groups }} * ROWS + (s ^ (lane() % ROWS));
+  return i32(u32(team()) % {{ tile.row_groups }}) * ROWS + (s ^ (lane() & (ROWS - 1)));
 }
 
 // The first column of this thread's run n.
@@ -102,32 +102,27 @@ struct Invocation {
   #endif
 }
 
-// Sets `thread`, and returns this workgroup's item and its keys. An item without rows has nothing to do.
 #if redo
 var<workgroup> declined: u32;
 #endif
-fn begin(id: Invocation, keys: ptr<function, Interval>) -> Item {
+
+// Sets `thread`, and returns this workgroup's item. One without rows has nothing to do.
+fn begin(id: Invocation) -> Item {
   thread = i32({{ "id.subgroup * id.width + " if shuffles else "" }}id.index);
   #if redo
   // The tiles to redo may be larger than this kernel's.
   const TILE_ROWS = {{ tile.row_groups }} * ROWS;
   let repeats = ceil_div(p.tile_rows, TILE_ROWS);
-  let work = i32(id.group.x) / repeats;
+  let work = div(i32(id.group.x), repeats);
   if (thread == 0) {
     declined = workspace[p.flags_at + u32(work)].x;
   }
   if (workgroupUniformLoad(&declined) == 0u) {
     return Item();
   }
-  let whole = load_item(p.first_work + work, thread);
-  let first = i32(id.group.x) % repeats * TILE_ROWS;
-  let item = with_rows(whole, Interval(first, first + TILE_ROWS));
+  let first = (i32(id.group.x) - work * repeats) * TILE_ROWS;
+  return with_rows(load_item(p.first_work + work, thread), Interval(first, first + TILE_ROWS));
   #else
-  let whole = load_item(p.first_work + i32(id.group.x), thread);
-  let item = whole;
+  return load_item(p.first_work + i32(id.group.x), thread);
   #endif
-  if (item.rows > 0) {
-    *keys = item_keys(whole);
-  }
-  return item;
 }

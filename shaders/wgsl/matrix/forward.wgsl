@@ -1,8 +1,8 @@
 // Attention on cooperative matrices.
 //
 // Each subgroup keeps its rows of Q and O in matrix registers. Tiles of keys and values, last first, are fetched into
-// registers during the arithmetic and staged in workgroup memory. Scores pass through the subgroup's scratch area to
-// the lane that owns their row, and come back as f16 weights.
+// registers during the arithmetic and staged in workgroup memory. STEP keys at a time, products pass through the
+// scratch areas to the lane that owns their row, and come back as f16 weights.
 //
 // The matrix unit takes only f16, to which bf16 converts exactly over f16's normal range. A tile whose numbers stray far
 // enough from that to matter is declined, and the core kernel redoes it.
@@ -12,33 +12,33 @@
 #include "shared/results.wgsl"
 #include "shared/softmax.wgsl"
 #include "matrix/memory.wgsl"
-#from "matrix/macros.wgsl" import repeat, run_array
+#from "matrix/macros.wgsl" import repeat, round_blocks, run_array
 
-#set blocks, key_blocks = rows // matrix, tile.keys // matrix
+#set blocks, step_blocks, steps = rows // matrix, tile.step // matrix, tile.keys // tile.step
 #set depth, width = (head_dim + matrix - 1) // matrix, (value_dim + matrix - 1) // matrix
-#set own_runs = tile.keys // 4 // (lanes // rows)
-#set exits = (tile.step - 1) // 2 % 2
+#set own_runs = tile.step // 4 // (lanes // rows)
 #set bf16 = dtype == "bf16"
-// With SLACK, this puts the largest weights at the top of f16's range.
-const LIFT = 7.0;
+// Weights sit this many binary orders up, away from underflow, and may reach HEAVIEST.
+const LIFT = 5.0;
+const HEAVIEST = 0x1p15;
+// Above this, rounding `top` into the exponent's offset would spoil it.
+const PRECISE_TOP = 256.0;
+const ALL_STEPS = {{ 2 ** steps - 1 }}u;
 
 var<private> queries: array<array<Left, {{ depth }}>, {{ blocks }}>;
+var<private> products: array<array<Sums, {{ step_blocks }}>, {{ blocks }}>;
 var<private> sums: array<array<Sums, {{ width }}>, {{ blocks }}>;
 // The largest magnitudes that this thread has converted: among queries and keys, and among values.
 var<private> key_peak: vec2<f16>;
 var<private> value_peak: vec2<f16>;
-// The last even and odd tiles at which some row had to be rescaled, and whether the item is declined. Threads that
+// The last even and odd tiles in which some lane left a step undone, and whether the item is declined. Threads that
 // write one of them together write the same value.
 var<workgroup> notes: array<i32, 4>;
 const DECLINED = 2;
 
 fn to_f16(bits: vec2<u32>, peak: ptr<private, vec2<f16>>) -> vec4<f16> {
   #if bf16
-  #if (tile.step - 1) // 8 % 2
-  let values = bitcast<vec4<f16>>(vec2(pack_f16(unpack_bf16(bits.x)), pack_f16(unpack_bf16(bits.y))));
-  #else
   let values = vec4<f16>(vec4(unpack_bf16(bits.x), unpack_bf16(bits.y)));
-  #endif
   *peak = max(*peak, max(abs(values.xy), abs(values.zw)));
   return values;
   #else
@@ -46,10 +46,13 @@ fn to_f16(bits: vec2<u32>, peak: ptr<private, vec2<f16>>) -> vec4<f16> {
   #endif
 }
 
-#for side, chunks in [("key", depth * matrix // 8), ("value", width * matrix // 8)]
+// A row of the staged tile is a key, then its value.
+#set key_chunks, value_chunks = depth * matrix // 8, width * matrix // 8
+const TILE_PITCH = 2 * ({{ key_chunks + value_chunks }} | 1);
+{{ run_array("staged", "f16", "KEYS * TILE_PITCH") }}
+
+#for side, chunks, start in [("key", key_chunks, 0), ("value", value_chunks, 2 * key_chunks)]
 #set turns = (tile.keys * chunks + threads - 1) // threads
-const {{ side | upper }}_PITCH = {{ 2 * (chunks + 1 - chunks % 2) }};
-{{ run_array(side ~ "_tiles", "f16", tile.stages ~ " * KEYS * " ~ side | upper ~ "_PITCH") }}
 var<private> next_{{ side }}s: array<vec4<u32>, {{ turns }}>;
 
 fn fetch_{{ side }}s(item: Item, keys: Interval, tile: i32) {
@@ -60,50 +63,39 @@ fn fetch_{{ side }}s(item: Item, keys: Interval, tile: i32) {
   #endcall
 }
 
-fn stage_{{ side }}s(stage: i32) {
+fn stage_{{ side }}s() {
   #call repeat("turn", turns)
     let chunk = u32(thread + turn * THREADS);
     if ((turn + 1) * THREADS <= KEYS * {{ chunks }} || chunk < KEYS * {{ chunks }}) {
-      let at = (stage * KEYS + i32(chunk / {{ chunks }}u)) * {{ side | upper }}_PITCH + i32(chunk % {{ chunks }}u) * 2;
-      {{ side }}_tiles_put(at, to_f16(next_{{ side }}s[turn].xy, &{{ side }}_peak));
-      {{ side }}_tiles_put(at + 1, to_f16(next_{{ side }}s[turn].zw, &{{ side }}_peak));
+      let at = i32(chunk / {{ chunks }}u) * TILE_PITCH + {{ start }} + i32(chunk % {{ chunks }}u) * 2;
+      staged_put(at, to_f16(next_{{ side }}s[turn].xy, &{{ side }}_peak));
+      staged_put(at + 1, to_f16(next_{{ side }}s[turn].zw, &{{ side }}_peak));
     }
   #endcall
 }
 
-// The block of keys n and elements j; transposed for keys.
-fn {{ side }}_block(stage: i32, n: i32, j: i32) -> Right {
-  let at = (stage * KEYS + n * SIDE) * {{ side | upper }}_PITCH + j * SIDE / 4;
-  return coopLoad{{ "T" if side == "value" else "" }}<Right>(&{{ side }}_tiles.entries[at * RUN], u32({{ side | upper }}_PITCH * RUN));
+// Block n of a step's keys and block j of their elements; transposed for keys.
+fn {{ side }}_block(step: i32, n: i32, j: i32) -> Right {
+  let at = (step * STEP + n * SIDE) * TILE_PITCH + {{ start }} + j * SIDE / 4;
+  return coopLoad{{ "T" if side == "value" else "" }}<Right>(&staged.entries[at * RUN], u32(TILE_PITCH * RUN));
 }
 #endfor
 
-// A statement for each block (i, j) of the scratch area, which in this round stands for block (i, column) of a wider matrix.
-#macro round_blocks(width, statement)
-#call repeat("j", key_blocks)
-  let column = min(round * {{ key_blocks }} + j, {{ width - 1 }});
-  if (column == round * {{ key_blocks }} + j) {
-    #call repeat("i", blocks)
-    {{ statement }}
-    #endcall
-  }
-#endcall
-#endmacro
-
-// Q enters through the scratch area, KEYS columns at a time.
+// Q enters through the scratch area, STEP columns a round.
 fn load_queries(item: Item) {
-  const CHUNKS = KEYS / 8;
-  #set turns, rounds = rows * tile.keys // 8 // lanes, (depth + key_blocks - 1) // key_blocks
+  const CHUNKS = STEP / 8;
+  #set turns, rounds = rows * tile.step // 8 // lanes, (depth + step_blocks - 1) // step_blocks
   var chunks: array<array<vec4<u32>, {{ turns }}>, {{ rounds }}>;
   #call repeat("turn", turns)
-    let row = row_of(item, subgroup * ROWS + (lane + turn * LANES) / CHUNKS);
+    let row = row_of(item, subgroup * ROWS + div(lane + turn * LANES, CHUNKS));
     #call repeat("round", rounds)
-      chunks[round][turn] = q_fetch(q_row(item.sequence, item.token + row.step, row.head), round * KEYS + lane % CHUNKS * 8, HEAD_DIM);
+      let column = round * STEP + (lane & (CHUNKS - 1)) * 8;
+      chunks[round][turn] = q_fetch(q_row(item.sequence, item.token + row.step, row.head), column, HEAD_DIM);
     #endcall
   #endcall
   #call repeat("round", rounds)
     #call repeat("turn", turns)
-      let at = incoming_at((lane + turn * LANES) / CHUNKS, lane % CHUNKS * 2);
+      let at = scratch_at(div(lane + turn * LANES, CHUNKS), (lane & (CHUNKS - 1)) * 2);
       incoming_put(at, to_f16(chunks[round][turn].xy, &key_peak));
       incoming_put(at + 1, to_f16(chunks[round][turn].zw, &key_peak));
     #endcall
@@ -113,69 +105,35 @@ fn load_queries(item: Item) {
   #endcall
 }
 
-fn multiply_keys(stage: i32) {
-  #call repeat("n", key_blocks)
-    var products = array({{ "Sums(), " * blocks }});
+fn multiply_keys(step: i32) {
+  #call repeat("n", step_blocks)
+    #for i in range(blocks)
+    products[{{ i }}][n] = Sums();
+    #endfor
     #call repeat("j", depth)
-      let block = key_block(stage, n, j);
+      let block = key_block(step, n, j);
       #for i in range(blocks)
-      products[{{ i }}] = coopMultiplyAdd(queries[{{ i }}][j], block, products[{{ i }}]);
+      products[{{ i }}][n] = coopMultiplyAdd(queries[{{ i }}][j], block, products[{{ i }}][n]);
       #endfor
     #endcall
+  #endcall
+}
+
+fn send_products() {
+  #call repeat("n", step_blocks)
     #for i in range(blocks)
-    put_sums({{ i }}, n, products[{{ i }}]);
+    put_sums({{ i }}, n, products[{{ i }}][n]);
     #endfor
   #endcall
-  subgroupBarrier();
 }
 
-// O passes through the scratch area KEYS columns at a time.
-#set rounds = (width + key_blocks - 1) // key_blocks
-
-fn rescale(factor: f32) {
-  #call repeat("round", rounds)
-    subgroupBarrier();
-    {{ round_blocks(width, "put_sums(i, j, sums[i][column]);") }}
-    subgroupBarrier();
-    #for n in range(own_runs)
-    outgoing_put(outgoing_at(own_row(), own_run({{ n }})), own_sums({{ n }}) * factor);
-    #endfor
-    subgroupBarrier();
-    {{ round_blocks(width, "sums[i][column] = get_sums(i, j);") }}
-  #endcall
-}
-
-// Turns the outgoing products into incoming weights, and returns what the own row of O has to be multiplied by.
-fn weigh_tile(item: Item, keys: Interval, query: Query, state: ptr<function, State>, first_key: i32, masked: bool) -> f32 {
-  #for n in range(own_runs)
-  let first_{{ n }} = first_key + own_run({{ n }}) * 4;
-  var scores_{{ n }} = score(query, own_sums({{ n }}), first_{{ n }});
-  #endfor
-  if (masked) {
-    #for n in range(own_runs)
-    scores_{{ n }} = select(vec4(LOWEST), scores_{{ n }}, sees(item, keys, query.keys, first_{{ n }}));
-    #endfor
-  }
-  let shrink = raise(state, row_max(largest({% for n in range(1, own_runs) %}max(scores_{{ n }}, {% endfor %}scores_0{{ ")" * (own_runs - 1) }})));
-  // A row that has seen nothing yet has masked scores that equal its top.
-  let lift = select(LIFT, LOWEST, (*state).top == LOWEST);
-  var added = vec4(0.0);
-  #for n in range(own_runs)
-  let weights_{{ n }} = weigh(*state, scores_{{ n }}, lift);
-  added {{ "+=" if n else "=" }} weights_{{ n }};
-  incoming_put(incoming_at(own_row(), own_run({{ n }})), vec4<f16>(drop_out(query, weights_{{ n }}, first_{{ n }})));
-  #endfor
-  (*state).sum += total(added);
-  return shrink;
-}
-
-fn add_values(stage: i32) {
-  #call repeat("n", key_blocks)
+fn add_values(step: i32) {
+  #call repeat("n", step_blocks)
     #for i in range(blocks)
     let weights_{{ i }} = get_left({{ i }}, n);
     #endfor
     #call repeat("j", width)
-      let block = value_block(stage, n, j);
+      let block = value_block(step, n, j);
       #for i in range(blocks)
       sums[{{ i }}][j] = coopMultiplyAdd(weights_{{ i }}, block, sums[{{ i }}][j]);
       #endfor
@@ -183,112 +141,182 @@ fn add_values(stage: i32) {
   #endcall
 }
 
-// Finishes a tile whose weights are ready, and moves the next keys and values along.
-fn advance(item: Item, keys: Interval, tile: i32) {
-  add_values(stage_of(tile));
-  #if tile.stages == 2
-  stage_keys(stage_of(tile));
-  fetch_keys(item, keys, tile - 3);
-  #else
-  stage_keys(0);
-  fetch_keys(item, keys, tile - 2);
+// O passes through the scratch area STEP columns a round.
+#set rounds = (width + step_blocks - 1) // step_blocks
+fn rescale(factor: f32) {
+  #call repeat("round", rounds)
+    subgroupBarrier();
+    {{ round_blocks(width, "put_sums(i, j, sums[i][column]);") }}
+    subgroupBarrier();
+    #for n in range(own_runs)
+    outgoing_put(own_at({{ n }}), outgoing_get(own_at({{ n }})) * factor);
+    #endfor
+    subgroupBarrier();
+    {{ round_blocks(width, "sums[i][column] = get_sums(i, j);") }}
+  #endcall
+}
+
+// Takes an unmasked tile under the old `top`, with no maximum and no branch. Where that makes a lane's weights too heavy
+// it leaves them out, and returns a bit for that step.
+fn try_tile(query: Query, state: ptr<function, State>, first_key: i32) -> u32 {
+  let steady = abs((*state).top) < PRECISE_TOP;
+  let offset = LIFT - max((*state).top, -PRECISE_TOP) * LOG2_E;
+  var undone = 0u;
+  #set ahead = tile.stages == 2
+  #if ahead
+  multiply_keys(0);
+  send_products();
   #endif
-  fetch_values(item, keys, tile - 1);
+  #call repeat("step", steps)
+    #if not ahead
+    multiply_keys(step);
+    send_products();
+    #endif
+    subgroupBarrier();
+    #for n in range(own_runs)
+    let products_{{ n }} = outgoing_get(own_at({{ n }}));
+    #endfor
+    #if ahead
+    if (step + 1 < {{ steps }}) {
+      multiply_keys(step + 1);
+    }
+    #endif
+    #for n in range(own_runs)
+    let first_{{ n }} = first_key + step * STEP + own_run({{ n }}) * 4;
+    #if softcap or alibi
+    let weights_{{ n }} = exp2(score(query, products_{{ n }}, first_{{ n }}) * LOG2_E + offset);
+    #else
+    let weights_{{ n }} = exp2(fma(products_{{ n }}, vec4(p.scale * LOG2_E), vec4(offset)));
+    #endif
+    #endfor
+    let added = total(weights_0{% for n in range(1, own_runs) %} + weights_{{ n }}{% endfor %});
+    let good = steady && added <= HEAVIEST;
+    (*state).sum += select(0.0, added, good);
+    undone |= select(1u << u32(step), 0u, good);
+    #for n in range(own_runs)
+    let bits_{{ n }} = bitcast<vec2<u32>>(vec4<f16>(drop_out(query, weights_{{ n }}, first_{{ n }})));
+    incoming_put(own_at({{ n }}), bitcast<vec4<f16>>(select(vec2(0u), bits_{{ n }}, good)));
+    #endfor
+    subgroupBarrier();
+    #if ahead
+    if (step + 1 < {{ steps }}) {
+      send_products();
+    }
+    #endif
+    add_values(step);
+  #endcall
+  return undone;
 }
 
-fn stage_of(tile: i32) -> i32 {
-  return tile & {{ tile.stages - 1 }};
+// Takes each lane's `undone` steps of a tile, with masks and a maximum.
+fn finish_tile(item: Item, keys: Interval, query: Query, state: ptr<function, State>, first_key: i32, undone: u32) {
+  let last_step = min(div(keys.end - 1 - first_key, STEP), {{ steps - 1 }});
+  for (var step = last_step; step >= div(max(keys.begin - first_key, 0), STEP); step--) {
+    multiply_keys(step);
+    send_products();
+    subgroupBarrier();
+    let wanted = Interval(query.keys.begin, select(0, query.keys.end, ((undone >> u32(step)) & 1u) != 0u));
+    #for n in range(own_runs)
+    let first_{{ n }} = first_key + step * STEP + own_run({{ n }}) * 4;
+    let unmasked_{{ n }} = score(query, outgoing_get(own_at({{ n }})), first_{{ n }});
+    let scores_{{ n }} = select(vec4(LOWEST), unmasked_{{ n }}, sees(item, keys, wanted, first_{{ n }}));
+    #endfor
+    let highest = {% for n in range(1, own_runs) %}max(scores_{{ n }}, {% endfor %}scores_0{{ ")" * (own_runs - 1) }};
+    let shrink = raise(state, row_max(largest(highest)));
+    // A row that has seen nothing yet has masked scores that equal its top.
+    let lift = select(LIFT, LOWEST, (*state).top == LOWEST);
+    #for n in range(own_runs)
+    let weights_{{ n }} = weigh(*state, scores_{{ n }}, lift);
+    incoming_put(own_at({{ n }}), vec4<f16>(drop_out(query, weights_{{ n }}, first_{{ n }})));
+    #endfor
+    (*state).sum += total(weights_0{% for n in range(1, own_runs) %} + weights_{{ n }}{% endfor %});
+    if (any_lane(shrink != 1.0)) {
+      rescale(shrink);
+    }
+    subgroupBarrier();
+    add_values(step);
+  }
 }
 
-// Every branch here is taken by the whole workgroup, and the loop that holds the products has none that changes O.
-// Otherwise NVIDIA's compiler copies O from register to register, which halves the speed.
+// The inner loop's branches are taken by the whole workgroup, and none of them changes O. Otherwise NVIDIA's compiler
+// copies O from register to register.
 fn attend(item: Item, keys: Interval) -> State {
-  let by_all = seen(keys, position_of(item, item.rows - 1), item.position);
   let query = query_of(item, keys, subgroup * ROWS + own_row());
-  var tile = (keys.end - 1) / KEYS;
+  var tile = div(keys.end - 1, KEYS);
+  var unmasked = seen(Interval(keys.begin, tile * KEYS), position_of(item, item.rows - 1), item.position);
+  if ({{ "true" if partial_pool else "p.invariant != 0u" }}) {
+    unmasked.end = 0;
+  }
   var state = EMPTY;
   fetch_keys(item, keys, tile);
   fetch_values(item, keys, tile);
   notes[0] = -1;
   notes[1] = -1;
   load_queries(item);
-  stage_keys(stage_of(tile));
-  fetch_keys(item, keys, tile - 1);
-  #if tile.stages == 2
-  stage_keys(stage_of(tile - 1));
-  fetch_keys(item, keys, tile - 2);
-  workgroupBarrier();
-  #endif
-  let first_tile = keys.begin / KEYS;
-  var shrink = 1.0;
-  #if exits
   loop {
-  #endif
+    var undone = ALL_STEPS;
     loop {
-      #if tile.stages == 1
+      stage_keys();
+      stage_values();
       workgroupBarrier();
-      #endif
-      multiply_keys(stage_of(tile));
-      stage_values(stage_of(tile));
-      let masked = {{ "true" if partial_pool else "by_all.begin > tile * KEYS || by_all.end < (tile + 1) * KEYS" }};
-      shrink = weigh_tile(item, keys, query, &state, tile * KEYS, masked);
-      if (shrink != 1.0) {
+      fetch_keys(item, keys, tile - 1);
+      fetch_values(item, keys, tile - 1);
+      undone = ALL_STEPS;
+      if (unmasked.begin > tile * KEYS || unmasked.end < (tile + 1) * KEYS) {
+        break;
+      }
+      undone = try_tile(query, &state, tile * KEYS);
+      if (undone != 0u) {
         notes[tile & 1] = tile;
       }
       workgroupBarrier();
-      #if exits
-      if ({{ "subgroupBroadcastFirst(notes[tile & 1])" if (tile.step - 1) // 4 % 2 else "notes[tile & 1]" }} == tile) {
+      if (notes[tile & 1] == tile) {
         break;
       }
-      #else
-      if ({{ "subgroupBroadcastFirst(notes[tile & 1])" if (tile.step - 1) // 4 % 2 else "notes[tile & 1]" }} == tile) {
-        rescale(shrink);
-      }
-      #endif
-      advance(item, keys, tile);
       tile--;
-      if (tile < first_tile) {
+      if ((tile + 1) * KEYS <= keys.begin) {
         break;
       }
     }
-  #if exits
-    if (tile < first_tile) {
+    if ((tile + 1) * KEYS <= keys.begin) {
       break;
     }
-    rescale(shrink);
-    advance(item, keys, tile);
+    finish_tile(item, keys, query, &state, tile * KEYS, undone);
     tile--;
-    if (tile < first_tile) {
+    if ((tile + 1) * KEYS <= keys.begin) {
       break;
     }
+    workgroupBarrier();
   }
-  #endif
   return State(state.top, row_sum(state.sum));
 }
 
 // Writes the subgroup's rows, whose lanes hold their factors. Returns the own row's largest magnitude before that.
 fn store_rows(item: Item, factor: f32) -> f32 {
-  const RUNS = KEYS / 4;
+  const RUNS = STEP / 4;
+  let own_destination = destination(item, subgroup * ROWS + own_row());
   var peak = vec4(0.0);
-  #set turns = rows * tile.keys // 4 // lanes
+  #set turns = rows * tile.step // 4 // lanes
   #for turn in range(turns)
-  let r_{{ turn }} = (lane + {{ turn }} * LANES) / RUNS;
-  let factor_{{ turn }} = subgroupShuffle(factor, u32(r_{{ turn }}));
-  let row_{{ turn }} = destination(item, subgroup * ROWS + r_{{ turn }});
+  let r_{{ turn }} = div(lane + {{ turn }} * LANES, RUNS);
+  let factor_{{ turn }} = subgroupShuffle(factor, lane_of(r_{{ turn }}));
+  let row_{{ turn }} = subgroupShuffle(own_destination, lane_of(r_{{ turn }}));
   #endfor
   #call repeat("round", rounds)
     subgroupBarrier();
     {{ round_blocks(width, "put_sums(i, j, sums[i][column]);") }}
     subgroupBarrier();
     #for turn in range(turns)
+    let values_{{ turn }} = outgoing_get(scratch_at(r_{{ turn }}, lane & (RUNS - 1))) * factor_{{ turn }};
+    #endfor
+    #for turn in range(turns)
     if (subgroup * ROWS + r_{{ turn }} < item.rows) {
-      let run = (lane + {{ turn }} * LANES) % RUNS;
-      deliver(item, row_{{ turn }}, round * KEYS + run * 4, outgoing_get(outgoing_at(r_{{ turn }}, run)) * factor_{{ turn }});
+      deliver(item, row_{{ turn }}, round * STEP + (lane & (RUNS - 1)) * 4, values_{{ turn }});
     }
     #endfor
     #for n in range(own_runs) if bf16
-    if (round * KEYS + own_run({{ n }}) * 4 < VALUE_DIM) {
-      peak = max(peak, abs(own_sums({{ n }})));
+    if (round * STEP + own_run({{ n }}) * 4 < VALUE_DIM) {
+      peak = max(peak, abs(outgoing_get(own_at({{ n }}))));
     }
     #endfor
   #endcall
@@ -311,7 +339,8 @@ fn main(id: Invocation) {
     }
     let normalise = reciprocal(state.sum);
     state.sum *= exp2(-LIFT);
-    let peak = store_rows(item, normalise * deliver_state(item, subgroup * ROWS + own_row(), state, lane < ROWS));
+    let leads = u32(lane) == lane_of(own_row());
+    let peak = store_rows(item, normalise * deliver_state(item, subgroup * ROWS + own_row(), state, leads));
     // Converting moves an element by at most 2^-25, which must be small beside the row's output.
     exact = state.sum == 0.0 || peak * normalise >= 0x1p-12;
   }

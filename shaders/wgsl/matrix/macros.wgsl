@@ -35,3 +35,16 @@ const {{ name }} = {{ value }};
 #endfor
 #endif
 #endmacro
+
+// A statement for each block (i, j) of the scratch area, which in this `round` stands for block (i, column) of a matrix
+// that is `width` blocks wide.
+#macro round_blocks(width, statement)
+#call repeat("j", tile.step // matrix)
+  let column = min(round * (STEP / SIDE) + j, {{ width - 1 }});
+  if (column == round * (STEP / SIDE) + j) {
+    #call repeat("i", rows // matrix)
+    {{ statement }}
+    #endcall
+  }
+#endcall
+#endmacro

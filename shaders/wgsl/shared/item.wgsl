@@ -6,29 +6,35 @@ var<workgroup> agreed_item: Item;
 
 fn list_entry(n: i32) -> Item {
   let at = p.items_at + u32(n) * {{ item_fields | length // 4 }}u;
+  #for n in range(item_fields | length // 4)
+  let words_{{ n }} = workspace[at + {{ n }}u];
+  #endfor
   return Item(
     #for field, type in item_fields
-    {{ type }}(workspace[at + {{ loop.index0 // 4 }}u][{{ loop.index0 % 4 }}]),
+    {{ type }}(words_{{ loop.index0 // 4 }}[{{ loop.index0 % 4 }}]),
     #endfor
   );
 }
 
 fn load_item(work: i32, thread: i32) -> Item {
   if (thread == 0) {
-    var item = list_entry(work / p.heads);
+    let n = div(work, p.heads);
+    var item = list_entry(n);
+    #if cut
     // With cut keys every item has slots, which each launch takes from the start again.
     if (p.cuts > 1) {
-      item.slot -= list_entry(p.first_work / p.heads).slot;
+      item.slot -= list_entry(div(p.first_work, p.heads)).slot;
     }
-    item.slot = (item.slot * p.heads + work % p.heads * item.parts * item.slot_step) * p.cuts;
-    item.head = p.first_head + work % p.heads;
-    if (p.tokens < p.queries) {
-      let first = (p.first_token - item.token) * p.group - item.member;
-      item = with_rows(item, Interval(first, first + p.tokens * p.group));
-    }
+    #endif
+    item.slot = (item.slot * p.heads + (work - n * p.heads) * item.parts * item.slot_step) * p.cuts;
+    item.head = p.first_head + work - n * p.heads;
+    #if cut
+    let first = (p.first_token - item.token) * p.group - item.member;
+    item = with_rows(item, Interval(first, first + p.tokens * p.group));
     if (p.packed == 0u && u32(item.sequence - p.first_batch) >= u32(p.batches)) {
       item.rows = 0;
     }
+    #endif
     agreed_item = item;
   }
   return workgroupUniformLoad(&agreed_item);
@@ -79,13 +85,13 @@ fn position_of(item: Item, r: i32) -> i32 {
 
 // The keys that an item has to visit in this launch.
 fn item_keys(item: Item) -> Interval {
-  var keys = seen(Interval(item.key_begin, item.key_end), item.position, position_of(item, item.rows - 1));
-  #if not page_size
+  #if cut and not page_size
   let bound = u32(item.key_batch - p.first_key_batch) < u32(p.key_batches);
   let first = p.first_key_row - item.key_origin;
-  keys = overlap(keys, Interval(first, first + select(0, p.key_rows, bound)));
+  return overlap(Interval(item.key_begin, item.key_end), Interval(first, first + select(0, p.key_rows, bound)));
+  #else
+  return Interval(item.key_begin, item.key_end);
   #endif
-  return share(keys, item.part, item.parts);
 }
 
 // Where row r of this launch's part of an item leaves its partial result.

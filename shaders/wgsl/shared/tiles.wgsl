@@ -20,10 +20,14 @@ fn with_rows(whole: Item, wanted: Interval) -> Item {
   return item;
 }
 
-// Tile t of an item that stands for a whole sequence.
+// Tile t of an item that stands for a whole sequence, with its part of the keys that the tile sees.
 fn take_tile(whole: Item, t: i32) -> Item {
   var item = with_rows(whole, tile_rows(whole.rows, t));
   item.slot = whole.slot;
   item.slot_step = item.rows;
+  let last = item.position + div(item.member + item.rows - 1, p.group);
+  let keys = share(seen(Interval(item.key_begin, item.key_end), item.position, last), item.part, item.parts);
+  item.key_begin = keys.begin;
+  item.key_end = keys.end;
   return item;
 }

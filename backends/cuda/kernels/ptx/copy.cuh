@@ -7,7 +7,7 @@ DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 // Starts a copy, or a fill with zeros if `real` is false. Data that is read only ONCE is the first to leave L2.
 template <bool ONCE>
 DEVICE void copy_async(u32 to, const void* from, bool real) {
-  if (ONCE && STEP == 16) {
+  if (ONCE) {
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),

@@ -13,7 +13,7 @@ KERNEL(HELPER_THREADS) run(const Params p, const View out, const View lse, const
   if ((item.flags & (MERGED | PREFIX)) != MERGED) return;
 
   __shared__ float4 memory[2 * HELPER_THREADS];
-  Partial* exchange = reinterpret_cast<Partial*>(memory);
+  Partial<>* exchange = reinterpret_cast<Partial<>*>(memory);
   const int each = ceil_div(item.rows * ROW_UNITS, item.parts);
   const Interval units = {item.part * each, min((item.part + 1) * each, item.rows * ROW_UNITS)};
   int ways = 1;
@@ -23,7 +23,7 @@ KERNEL(HELPER_THREADS) run(const Params p, const View out, const View lse, const
   for (int first = units.begin; first < units.end; first += TEAMS / ways) {
     const int unit = first + team / ways, r = unit / ROW_UNITS, column = unit % ROW_UNITS * 32 + threadIdx.x % 8 * 4;
     const bool live = unit < units.end && column < VALUE_DIM;
-    Partial total;
+    Partial<> total;
     auto take = [&](int slot, int step, int parts) {
       if (live) total.take<4>(p, workspace, slot + way * step, ways * step, ceil_div(parts - way, ways), column);
     };
@@ -38,7 +38,7 @@ KERNEL(HELPER_THREADS) run(const Params p, const View out, const View lse, const
       if (way / half == 1) exchange[threadIdx.x] = total;
       __syncthreads();
       if (way >= half) continue;
-      Partial other[] = {exchange[threadIdx.x + 8 * half]};
+      Partial<> other[] = {exchange[threadIdx.x + 8 * half]};
       total.merge(other);
     }
     if (live && way == 0) total.finish(p, item, r, column, out, lse, sinks);

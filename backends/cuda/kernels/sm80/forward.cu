@@ -31,11 +31,17 @@ struct Stream {
     UNROLL for (int turn = 0; PAGE_SIZE && turn < Keys::TURNS; turn++) page[turn] = pages[key(tile, turn) / max(PAGE_SIZE, 1)];
   }
 
+  // The schedule may have noted the first tile's, which can then be read at the same time as the item.
+  static constexpr bool EARLY = FUSED && PAGE_SIZE && PAGE_SIZE % 16 == 0 && KEYS <= 128;
+  DEVICE void look_up_early(const int* noted) {
+    UNROLL for (int turn = 0; EARLY && turn < Keys::TURNS; turn++) page[turn] = __ldcg(noted + min(Keys::copied_row(turn), KEYS - 1) / 16);
+  }
+
   DEVICE void fetch(int tile, u32 stage) {
     UNROLL for (int turn = 0; turn < Keys::TURNS; turn++) {
       const u64 row = PAGE_SIZE ? key(tile, turn) % max(PAGE_SIZE, 1) : key(tile, turn), at = PAGE_SIZE ? u32(page[turn]) : 0;
-      Keys{stage}.fetch<NARROW>(turn, k_rows + at * k.batch_stride + row * k.token_stride);
-      Values{stage + Keys::BYTES}.fetch<NARROW>(turn, v_rows + at * v.batch_stride + row * v.token_stride);
+      Keys{stage}.fetch<NARROW>(turn, k_rows + at * u32(k.batch_stride) + row * k.token_stride);
+      Values{stage + Keys::BYTES}.fetch<NARROW>(turn, v_rows + at * u32(v.batch_stride) + row * v.token_stride);
     }
   }
 };
@@ -114,7 +120,11 @@ KERNEL(THREADS, RESIDENT)
 run(const __grid_constant__ Params p, const View q, const __grid_constant__ View k, const __grid_constant__ View v,
     const View out, const View lse, const __grid_constant__ View slopes, const View sinks, const View workspace) {
   extern __shared__ __align__(128) float memory[];
-  const Item item = load_item(p, workspace, blockIdx.x, await_stream);
+  Stream stream = {k, v};
+  const Item item = load_item(p, workspace, blockIdx.x, [&] {
+    await_stream();
+    stream.look_up_early(workspace.part<int>(p.first_pages_at) + blockIdx.x / p.heads * 8);
+  });
   if (item.rows == 0) return;
 
   // The shuffle tells the compiler that a warp's lanes agree.
@@ -127,33 +137,40 @@ run(const __grid_constant__ Params p, const View q, const __grid_constant__ View
 
   if (!keys.empty()) {
     const int batch = PAGE_SIZE ? 0 : item.key_batch, first_tile = keys.begin / KEYS;
-    Stream stream = {k, v, Keys::own_part(k.row(batch, item.key_origin, item.head)),
-                     Values::own_part(v.row(batch, item.key_origin, item.head)),
-                     workspace.part<int>(p.pages_at) + i64(item.sequence) * p.table_width, keys};
+    stream.k_rows = Keys::own_part(k.row(batch, item.key_origin, item.head));
+    stream.v_rows = Values::own_part(v.row(batch, item.key_origin, item.head));
+    stream.pages = workspace.part<int>(p.pages_at) + i64(item.sequence) * p.table_width;
+    stream.keys = keys;
     const int first = item.position + Row(p, item, first_row).step;
     const int last = item.position + Row(p, item, first_row + GROUP_ROWS - 1).step;
     const Interval by_any = first_row < item.rows ? seen(p, keys, first, last) : Interval{};
     const Interval by_all = seen(p, keys, last, first);
-    stream.look_up((keys.end - 1) / KEYS);
-    UNROLL for (int turn = 0; turn < Queries::TURNS; turn++) {
-      queries.fetch(turn, Queries::own_part(Row(p, item, Queries::copied_row(turn)).in(q, item)));
-    }
+    auto fetch_queries = [&] {
+      UNROLL for (int turn = 0; turn < Queries::TURNS; turn++) {
+        queries.fetch(turn, Queries::own_part(Row(p, item, Queries::copied_row(turn)).in(q, item)));
+      }
+    };
+    if (!Stream::EARLY) stream.look_up((keys.end - 1) / KEYS);
+    // A narrow tile asks for its keys first, since they come from furthest away.
+    if (!NARROW) fetch_queries();
 
     while (true) {
       int tile = (keys.end - 1) / KEYS, stage = 0;
-      auto prefetch = [&](int ahead) {
+      auto prefetch = [&](int ahead, auto also) {
         if (tile - ahead >= first_tile) {
           stream.fetch(tile - ahead, ring + (stage + ahead) % STAGES * STAGE_BYTES);
           stream.look_up(tile - ahead - 1);
         }
+        also();
         commit_copies();
       };
-      UNROLL for (int ahead = 0; ahead < STAGES - 1; ahead++) prefetch(ahead);
+      prefetch(0, [&] { NARROW ? fetch_queries() : void(); });
+      UNROLL for (int ahead = 1; ahead < STAGES - 1; ahead++) prefetch(ahead, [] {});
       await_copies<STAGES - 2>();
       __syncthreads();
       warp.queries.hold();
       while (true) {
-        prefetch(STAGES - 1);
+        prefetch(STAGES - 1, [] {});
         const int first_key = tile * KEYS + key_group * WARP_KEYS;
         if (by_any.meets(first_key, WARP_KEYS)) {
           const u32 at = ring + stage * STAGE_BYTES + key_group * WARP_KEYS * 128;
@@ -173,14 +190,12 @@ run(const __grid_constant__ Params p, const View q, const __grid_constant__ View
 
   State states[LANE_ROWS];
   float factors[LANE_ROWS];
-  auto rescale = [&] { warp.out.each([&](float& o, int r, int) { o *= factors[r]; }); };
   UNROLL for (int r = 0; r < LANE_ROWS; r++) {
     states[r] = warp.softmax.finish(r, factors[r]);
     if (DROPOUT) factors[r] *= p.dropout_scale;
   }
   if (NARROW) {
-    rescale();
-    return finish_narrow(p, item, warp.out, states, memory, first_row, key_group, out, lse, sinks, workspace);
+    return finish_narrow(p, item, warp.out, states, factors, memory, first_row, key_group, out, lse, sinks, workspace);
   }
   const int rows = item.rows - first_row;
   if (rows <= 0) return;
@@ -199,7 +214,7 @@ run(const __grid_constant__ Params p, const View q, const __grid_constant__ View
     else if (writes) workspace.part<State>(p.states_at)[slot + Output::row(own)] = state;
     UNROLL for (int r = first; r < min(first + 4, LANE_ROWS); r++) factors[r] *= __shfl_sync(WHOLE_WARP, share, r, 4);
   }
-  rescale();
+  warp.out.each([&](float& o, int r, int) { o *= factors[r]; });
   if (item.flags & MERGED) {
     float* partials = workspace.part<float>(p.partials_at) + slot * PARTIAL_WIDTH;
     store_floats<PARTIAL_WIDTH, true>(warp.out, rows, [&](int row) { return partials + row * PARTIAL_WIDTH; });
