@@ -6,8 +6,8 @@ use std::sync::Arc;
 #[cfg(not(target_family = "wasm"))]
 use crate::CudaBackend;
 use crate::{
-    Backend, Choice, Element, Family, HostTensor, Layout, Operation, Options, Plan, Problem, Result, Role, Stage,
-    Tensor, Tensors, WgpuBackend,
+    Backend, Choice, Element, Error, Family, HostTensor, Layout, Operation, Options, Plan, Problem, Result, Role,
+    Stage, Tensor, Tensors, WgpuBackend,
 };
 
 #[derive(Debug)]
@@ -32,6 +32,20 @@ pub struct Output {
     pub lse: Tensor,
     /// The kernels that computed it.
     pub choice: Choice,
+}
+
+/// What the backward pass returns, shaped like the inputs.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Gradients {
+    /// Of the queries.
+    pub dq: Tensor,
+    /// Of the keys.
+    pub dk: Tensor,
+    /// Of the values.
+    pub dv: Tensor,
+    /// Of the sinks, if there are any.
+    pub dsinks: Option<Tensor>,
 }
 
 #[cfg(not(target_family = "wasm"))]
@@ -128,8 +142,26 @@ impl Device {
 
     /// Attention. With a cache and new tokens, it appends them to the cache first.
     pub fn attention(&self, inputs: &Tensors<&Tensor>, options: &Options) -> Result<Output> {
+        if inputs.has(Role::Out) && !inputs.has(Role::Lse) {
+            return Err(Error::invalid("lse", "nothing", "a tensor beside `out`; `Device::run` can leave it out"));
+        }
         let (tensors, choice) = self.run(Operation::Forward, inputs, options)?;
         Ok(Output { out: tensors.require(Role::Out)?.clone(), lse: tensors.require(Role::Lse)?.clone(), choice })
+    }
+
+    /// The gradients of an attention call, from its inputs, options and output, and the gradient of `output.out`. For a
+    /// gradient that flows into `output.lse`, add [`Role::Dlse`] to the inputs.
+    pub fn backward(
+        &self,
+        inputs: &Tensors<&Tensor>,
+        output: &Output,
+        dout: &Tensor,
+        options: &Options,
+    ) -> Result<Gradients> {
+        let given = inputs.clone().with(Role::Out, &output.out).with(Role::Lse, &output.lse).with(Role::Dout, dout);
+        let (mut tensors, _) = self.run(Operation::Backward, &given, options)?;
+        let [dq, dk, dv] = [Role::Dq, Role::Dk, Role::Dv].map(|role| tensors.require(role).cloned());
+        Ok(Gradients { dq: dq?, dk: dk?, dv: dv?, dsinks: tensors.take(Role::Dsinks) })
     }
 
     /// Any operation, once. It returns the given tensors together with the results that it had to allocate.

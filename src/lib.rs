@@ -21,11 +21,15 @@ mod device;
 #[cfg(feature = "safetensors")]
 pub mod files;
 mod plan;
+#[cfg(not(target_family = "wasm"))]
+mod replay;
 mod tensor;
 
-pub use device::{Device, Output};
+pub use device::{Device, Gradients, Output};
 pub use half::{bf16, f16};
-pub use plan::{Plan, Timing};
+pub use plan::Plan;
+#[cfg(not(target_family = "wasm"))]
+pub use replay::{Call, Timing};
 pub use tensor::Tensor;
 pub use tilefold_core::{
     Addressing, Alignment, Backend, Choice, DType, Dropout, Element, Error, Family, HostTensor, Layout, MAX_HEAD_DIM,

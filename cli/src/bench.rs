@@ -6,12 +6,11 @@ use anyhow::{Result, anyhow, ensure};
 use clap::Args;
 use rayon::prelude::*;
 use serde::Serialize;
-use tilefold::{
-    DType, Device, HostTensor, Operation, Options, Plan, Problem, Role, Stage, Tensor, Tensors, Tile, cuda, wgpu,
-};
-use tilefold_conformance::sampled_error;
+use tilefold::{Addressing, DType, Device, HostTensor, Options, Plan, Role, Stage, Tensor, Tensors, Tile, cuda, wgpu};
+use tilefold_conformance::{Failure, sampled_error, sampled_gradient_error};
 
 use crate::devices::{BackendName, Selection, is_software};
+use crate::passes;
 use crate::workload::{Precision, Workload, Workloads};
 
 /// Calls rotate through copies of the inputs that add up to this, so that the L2 cache is cold.
@@ -33,6 +32,9 @@ pub struct Arguments {
     /// Time batch-invariant mode
     #[arg(long)]
     batch_invariant: bool,
+    /// Time the deterministic backward pass
+    #[arg(long)]
+    deterministic: bool,
     /// Hold wgpu to WebGPU's default limits, buffer sizes aside, and to no optional feature but timestamps
     #[arg(long)]
     default_limits: bool,
@@ -85,6 +87,7 @@ pub fn main(selection: &Selection, arguments: &Arguments, out: &mut impl Write) 
             kernels: selection.kernels,
             batch_invariant: arguments.batch_invariant,
             splits: arguments.splits,
+            deterministic: arguments.deterministic,
             ..workload.options()
         };
         for row in measure(&device, workload, dtype, options, &arguments.tile).unwrap_or_else(|error| vec![Err(error)])
@@ -145,15 +148,9 @@ fn measure<'a>(
     options: Options,
     tiles: &[Tile],
 ) -> Result<Vec<Result<Row<'a>>>> {
-    ensure!(!workload.backward, "there is no backward pass yet");
-    let host = workload.batch(dtype).tensors();
-    let plan = |tile: Option<Tile>| {
-        device.plan(&Problem::new(
-            Operation::Forward,
-            host.map(|tensor| tensor.layout().clone()),
-            &Options { tile, ..options },
-        )?)
-    };
+    let host = workload.inputs(dtype)?;
+    let problems = passes::problems(&host, &options)?;
+    let plan = |tile: Option<Tile>| passes::plans(device, &passes::tuned(problems.clone(), tile)?);
     let plans: Vec<_> =
         if tiles.is_empty() { vec![Ok(plan(None)?)] } else { tiles.par_iter().map(|&tile| plan(Some(tile))).collect() };
     let copies =
@@ -164,29 +161,34 @@ fn measure<'a>(
 
 fn time<'a>(
     workload: &'a Workload,
-    plan: &Plan,
+    plans: &[Plan],
     host: &Tensors<HostTensor>,
     inputs: &[Tensors<Tensor>],
 ) -> Result<Row<'a>> {
-    let first = plan.complete(&inputs[0].as_ref())?;
-    let results = || first.iter().filter(|(role, _)| !host.has(*role));
-    let sets: Vec<Tensors<&Tensor>> = inputs.iter().map(|copy| copy.iter().chain(results()).collect()).collect();
-    plan.run(Stage::Prepare, &sets[0])?;
-    let timing = plan.time(Stage::Compute, &sets)?;
-    let error = sampled_error(plan.problem(), host, &first.require(Role::Out)?.read()?)
-        .map_err(|why| anyhow!("{why} [{}]", plan.choice()))?;
-    let prepares = plan.problem().shape().addressing != tilefold::Addressing::Dense;
-    let prepare = if prepares { plan.time(Stage::Prepare, &vec![sets[0].clone(); 8])?.device } else { 0.0 };
+    let (first, last, results) = (&plans[0], &plans[plans.len() - 1], passes::results(plans, host)?);
+    let calls: Vec<_> = inputs.iter().flat_map(|copy| passes::calls(plans, copy, &results)).collect();
+    calls[..plans.len()].iter().try_for_each(|(plan, tensors)| plan.run(Stage::Prepare, tensors))?;
+    let timing = first.device().time(Stage::Compute, &calls)?;
+    let error = check(plans, host, passes::read(&results)?).map_err(|why| anyhow!("{why} [{}]", last.choice()))?;
+    let preparations = vec![&calls[..plans.len()]; 8].concat();
+    let prepares = first.problem().shape().addressing != Addressing::Dense;
+    let prepare = if prepares { first.device().time(Stage::Prepare, &preparations)?.device / 8.0 } else { 0.0 };
     let micros = |seconds: f64| (seconds * 1e8).round() / 100.0;
     Ok(Row {
         workload: &workload.name,
         peer: "tilefold",
-        us: micros(timing.device),
+        us: micros(timing.device / inputs.len() as f64),
         error,
-        kernel: plan.choice().to_string(),
-        dtype: plan.problem().dtype().to_string(),
+        kernel: last.choice().to_string(),
+        dtype: last.problem().dtype().to_string(),
         prepare_us: micros(prepare),
-        host_us: micros(timing.host),
-        workspace_bytes: plan.choice().workspace_bytes,
+        host_us: micros(timing.host / inputs.len() as f64),
+        workspace_bytes: last.choice().workspace_bytes,
     })
+}
+
+fn check(plans: &[Plan], host: &Tensors<HostTensor>, mut results: Tensors<HostTensor>) -> Result<f64, Failure> {
+    let error = sampled_error(plans[0].problem(), host, results.require(Role::Out)?)?;
+    results.extend(host.iter().map(|(role, tensor)| (role, tensor.clone())));
+    plans.get(1).map_or(Ok(error), |backward| Ok(error.max(sampled_gradient_error(backward.problem(), &results)?)))
 }

@@ -34,8 +34,9 @@ pub fn main(selection: &Selection, out: &mut impl Write) -> Result<()> {
     writeln!(out, "  device  {device}")?;
     writeln!(out, "  kernel  {}, ready in {:.2} s", plan.choice(), compiling.as_secs_f64())?;
     writeln!(out, "  error   {error:.1e} against float64; {dtype} allows {:.0e}", tolerance(Role::Out, dtype))?;
-    match plan.time(Stage::All, &vec![tensors.as_ref(); if is_software(&device) { 1 } else { 32 }]) {
-        Ok(timing) => writeln!(out, "  time    {:.1} µs a call", timing.device * 1e6)?,
+    let calls = vec![(&plan, tensors.as_ref()); if is_software(&device) { 1 } else { 32 }];
+    match device.time(Stage::All, &calls) {
+        Ok(timing) => writeln!(out, "  time    {:.1} µs a call", timing.device / calls.len() as f64 * 1e6)?,
         Err(Error::Unsupported(why)) => writeln!(out, "  time    unknown: {why}")?,
         Err(error) => return Err(error.into()),
     }

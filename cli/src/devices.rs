@@ -2,7 +2,7 @@
 
 use anyhow::{Result, anyhow};
 use clap::{Args, ValueEnum};
-use tilefold::{CudaBackend, Device, Error, Family, Plan, Problem, WgpuBackend, portable};
+use tilefold::{CudaBackend, Device, Error, Family, WgpuBackend, portable};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum BackendName {
@@ -57,10 +57,6 @@ impl Selection {
             }
         }
         Err(anyhow!(passed_over.join("; ")))
-    }
-
-    pub fn plan(&self, problem: &Problem) -> Result<Chosen<Plan>> {
-        self.first(|device| device.plan(problem))
     }
 
     /// Every GPU of the chosen backends, or why it cannot be used.

@@ -5,6 +5,7 @@ mod check;
 mod demo;
 mod devices;
 mod info;
+mod passes;
 mod precompile;
 mod run;
 mod workload;

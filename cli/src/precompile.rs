@@ -8,9 +8,10 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use rayon::prelude::*;
 use tilefold::cuda::{Compiler, Gpu};
-use tilefold::{Operation, Options, Problem, Tile};
+use tilefold::{Options, Tile};
 
 use crate::devices::{BackendName, Selection};
+use crate::passes;
 use crate::workload::{Precision, Workloads};
 
 #[derive(Args)]
@@ -45,13 +46,15 @@ pub fn main(selection: &Selection, arguments: &Arguments, out: &mut impl Write) 
         bar.wrap_iter(workloads.iter().flat_map(|workload| arguments.dtype.iter().map(move |dtype| (workload, dtype))))
     {
         bar.set_message(workload.name.clone());
-        let layouts = workload.batch(dtype.into()).tensors().map(|tensor| tensor.layout().clone());
-        let options = Options { kernels: selection.kernels, tile: arguments.tile, ..workload.options() };
-        let compile = |&architecture: &u32| {
-            compiler
-                .precompile(&Gpu::typical(architecture), &Problem::new(Operation::Forward, layouts.clone(), &options)?)
-        };
-        let compiled = arguments.arch.par_iter().map(compile).collect::<Result<Vec<_>, _>>();
+        let options = Options { kernels: selection.kernels, ..workload.options() };
+        let problems = passes::tuned(passes::problems(&workload.inputs(dtype.into())?, &options)?, arguments.tile)?;
+        let pairs = arguments
+            .arch
+            .par_iter()
+            .flat_map_iter(|&architecture| problems.iter().map(move |problem| (architecture, problem)));
+        let compiled = pairs
+            .map(|(architecture, problem)| compiler.precompile(&Gpu::typical(architecture), problem))
+            .collect::<Result<Vec<_>, _>>();
         files.extend(compiled.with_context(|| format!("workload {:?}", workload.name))?.into_iter().flatten());
     }
     drop(bar);

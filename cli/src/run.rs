@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use tilefold::Role::*;
-use tilefold::{Alignment, Operation, Options, Problem, Role, Stage, Tensors, Window, files, reference};
+use tilefold::{Alignment, Options, Role, Stage, Window, files, reference};
 
 use crate::devices::{Chosen, Selection};
+use crate::passes;
 
 const INPUTS: &[Role] = &[
     Q,
@@ -27,6 +28,8 @@ const INPUTS: &[Role] = &[
     RotarySin,
     AlibiSlopes,
     Sinks,
+    Dout,
+    Dlse,
 ];
 
 #[derive(Args)]
@@ -34,7 +37,7 @@ pub struct Arguments {
     /// The tensors: q, k and v as [B, S, H, D], or others that docs/semantics.md names
     #[arg(value_name = "IN.safetensors")]
     input: PathBuf,
-    /// Where to write out and lse
+    /// Where to write out and lse, and the gradients if the input has dout
     #[arg(long, value_name = "OUT.safetensors")]
     out: PathBuf,
     /// Let no query see a key after its own position
@@ -79,6 +82,7 @@ pub fn main(selection: &Selection, arguments: &Arguments, out: &mut impl Write) 
         splits: arguments.splits.filter(|&splits| splits != 0),
         rotary_interleaved: arguments.rotary_interleaved,
         f32_output: arguments.f32_output,
+        deterministic: true,
         kernels: selection.kernels,
         ..Options::default()
     };
@@ -89,19 +93,22 @@ pub fn main(selection: &Selection, arguments: &Arguments, out: &mut impl Write) 
         fs::canonicalize(input).ok().as_ref() != Some(&output),
         "--out is the input file, whose tensors would be lost"
     );
-    let problem = Problem::new(Operation::Forward, inputs.map(|tensor| tensor.layout().clone()), &options)?;
-    reference::check_indices(&problem, &inputs)?;
+    let problems = passes::problems(&inputs, &options)?;
+    reference::check_indices(&problems[0], &inputs)?;
 
-    let Chosen { device, made: plan, .. } = selection.plan(&problem)?;
-    let tensors = plan.complete(&device.upload_all(&inputs)?.as_ref())?;
-    plan.run(Stage::All, &tensors.as_ref())?;
-    let results = [Out, Lse]
-        .map(|role| Ok((role, tensors.require(role)?.read()?)))
-        .into_iter()
-        .collect::<Result<Tensors<_>>>()?;
+    let Chosen { device, made: plans, .. } = selection.first(|device| passes::plans(device, &problems))?;
+    let (uploaded, results) = (device.upload_all(&inputs)?, passes::results(&plans, &inputs)?);
+    passes::calls(&plans, &uploaded, &results).iter().try_for_each(|(plan, tensors)| plan.run(Stage::All, tensors))?;
+    let results = passes::read(&results)?;
     save(&output, &files::write(&results)?).with_context(|| format!("cannot write {}", arguments.out.display()))?;
     let written: Vec<_> = results.iter().map(|(role, tensor)| format!("{role} {:?}", tensor.shape())).collect();
-    Ok(writeln!(out, "wrote {} to {} with {} on {device}", written.join(", "), arguments.out.display(), plan.choice())?)
+    Ok(writeln!(
+        out,
+        "wrote {} to {} with {} on {device}",
+        written.join(", "),
+        arguments.out.display(),
+        plans[0].choice()
+    )?)
 }
 
 /// Writes a file whole or not at all.

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, ValueEnum};
 use serde::Deserialize;
-use tilefold::{DType, Error, MAX_HEAD_DIM, MAX_ROWS, Options, Window};
-use tilefold_conformance::{Batch, Storage};
+use tilefold::{DType, Error, HostTensor, MAX_HEAD_DIM, MAX_ROWS, Options, Role, Tensors, Window};
+use tilefold_conformance::{Batch, Storage, normal};
 
 /// The most memory that one copy of a workload's inputs may take.
 const MOST_BYTES: u64 = 16 << 30;
@@ -55,7 +55,7 @@ pub struct Workload {
     #[serde(default)]
     shared_prefix: u32,
     #[serde(default)]
-    pub backward: bool,
+    backward: bool,
 }
 
 impl Workloads {
@@ -107,7 +107,16 @@ impl Workload {
         self.seqs.iter().map(|&[count, queries, keys]| f64::from(count) * each(queries.into(), keys.into())).sum()
     }
 
-    pub fn batch(&self, dtype: DType) -> Batch {
+    /// Random inputs, `dout` among them if it has a backward pass.
+    pub fn inputs(&self, dtype: DType) -> Result<Tensors<HostTensor>> {
+        let mut inputs = self.batch(dtype).tensors();
+        if self.backward {
+            inputs.set(Role::Dout, normal(dtype, inputs.require(Role::Q)?.shape(), 1 << 40));
+        }
+        Ok(inputs)
+    }
+
+    fn batch(&self, dtype: DType) -> Batch {
         let run = |&[count, queries, keys]: &[u32; 3]| vec![[queries as usize, keys as usize]; count as usize];
         let lengths: Vec<_> = self.seqs.iter().flat_map(run).collect();
         let batch = Batch { shared: vec![self.shared_prefix as usize; lengths.len()], ..Batch::new(&lengths) };

@@ -1,8 +1,7 @@
 //! How close a result has to be to the reference.
 
 use approx::abs_diff_eq;
-use tilefold::reference::Attention;
-use tilefold::{DType, HostTensor, Problem, Role, Tensors};
+use tilefold::{DType, Role};
 
 use crate::Failure;
 
@@ -54,34 +53,6 @@ pub fn compare(role: Role, dtype: DType, got: &[f64], want: &[f64], width: usize
         Some(row) => Err(format!("row {row} of `{role}` is off by {:.2e}", misses[row] / scale(row)).into()),
         None => Ok(if whole > noise * (got.len() as f64).sqrt() / tolerance { whole_miss / whole } else { 0.0 }),
     }
-}
-
-/// `count` indices below `length`, the first and the last among them.
-pub(crate) fn spaced(length: usize, count: usize) -> Vec<usize> {
-    let mut picks: Vec<_> = (0..count.min(length)).map(|n| n * (length - 1) / (count.min(length) - 1).max(1)).collect();
-    picks.dedup();
-    picks
-}
-
-/// Holds a sample of the rows of a large `out` to the reference, and returns their relative error.
-pub fn sampled_error(problem: &Problem, inputs: &Tensors<HostTensor>, out: &HostTensor) -> Result<f64, Failure> {
-    let (attention, shape) = (Attention::new(problem, inputs)?, problem.shape());
-    let rows = out.layout().shape().len() - 1;
-    let (mut got, mut want) = (Vec::new(), Vec::new());
-    for b in spaced(shape.batch, 4) {
-        let queries = attention.sequences()[b].queries.clone();
-        let picks = spaced(queries.len(), 12);
-        for head in spaced(shape.heads, 3) {
-            want.extend(attention.rows(b, head, &picks).into_iter().flat_map(|row| row.out));
-            for token in picks.iter().map(|i| queries.start + i) {
-                let index = [token / shape.queries, token % shape.queries, head];
-                let row =
-                    index[3 - rows..].iter().try_fold(out.layout().clone(), |layout, &at| layout.select(0, at))?;
-                got.extend(out.view(row)?.values());
-            }
-        }
-    }
-    compare(Role::Out, problem.dtype(), &got, &want, shape.value_dim, 0.0)
 }
 
 #[cfg(test)]

@@ -29,7 +29,7 @@ pub struct Fault {
     pub tensor: Role,
     /// Inputs without the fault, whose answers the other rows have to match.
     pub clean: Tensors<HostTensor>,
-    /// The queries that have to come out NaN, counted through the batch.
+    /// The queries, and in a backward pass also the keys, that have to come out NaN, counted through the batch.
     pub spoiled: Range<usize>,
 }
 
@@ -142,6 +142,22 @@ impl Case {
         self
     }
 
+    /// The backward pass of this forward case, from the reference's `out` and `lse`, with a random `dout` unless it has one.
+    pub fn backward(mut self) -> Self {
+        let out = self.layout(Role::Out);
+        let dtype = self.tensor(Role::Q).layout().dtype();
+        let dout = self.tensors.take(Role::Dout).unwrap_or_else(|| normal(dtype, out.shape(), 77));
+        let problem = self.problem().expect("the case is valid");
+        tilefold::reference::run(&problem, &mut self.tensors).expect("the case has no fault");
+        Case { operation: Operation::Backward, ..self }.with(Role::Dout, dout)
+    }
+
+    /// With a random gradient of `lse`.
+    pub fn dlse(self) -> Self {
+        let dlse = normal(DType::F32, self.tensor(Role::Lse).shape(), 78);
+        self.with(Role::Dlse, dlse)
+    }
+
     /// With one entry of an index tensor made bad, which has to spoil just these queries.
     pub fn corrupt(self, role: Role, entry: usize, value: i64, spoiled: Range<usize>) -> Self {
         let fault = Fault { tensor: role, clean: self.tensors.clone(), spoiled };
@@ -160,6 +176,7 @@ impl Case {
         let default = || {
             let mut inputs = self.clone();
             if self.operation == Operation::Forward {
+                inputs.tensors.take(Role::Dout);
                 inputs.tensors.take(Role::Out);
             }
             inputs.problem().expect("the case is valid").layouts().get(role).expect("the case has this result").clone()

@@ -113,7 +113,8 @@ impl Subject {
         let [after, again] =
             self.alone(|| Ok::<_, Failure>([self.execute(case, plan, &before)?, self.execute(case, plan, &before)?]))?;
         for (role, tensor) in after.iter() {
-            if tensor.memory() != again.require(role)?.memory() {
+            let reordered = role == Role::Dq && self.family == Family::Mma && !case.options.deterministic;
+            if tensor.memory() != again.require(role)?.memory() && !reordered {
                 return Err(format!("`{role}` differs between two runs").into());
             }
             untouched(role, problem, &before, tensor)?;
@@ -177,10 +178,26 @@ fn expected(case: &Case, problem: &Problem) -> Result<Tensors<HostTensor>, Failu
     reference::run(&Problem::new(case.operation, layouts, &case.options)?, &mut tensors)?;
     for (role, known) in case.known.iter() {
         let [ours, theirs] = [tensors.require(role)?, known].map(|tensor| tensor.values().collect::<Vec<_>>());
-        compare(role, DType::F32, &ours, &theirs, width(known), 0.0)
+        compare(role, DType::F32, &ours, &theirs, width(known), noise(role, case, problem))
             .map_err(|why| format!("the reference is wrong: {why}"))?;
     }
     Ok(tensors)
+}
+
+/// The f32 rounding of dP and delta, which cancel in a score's gradient, as it reaches an element of dQ or dK.
+fn noise(role: Role, case: &Case, problem: &Problem) -> f64 {
+    let size = |role: Role| {
+        let squares: Vec<f64> =
+            case.tensor(role).values().filter(|value| value.is_finite()).map(|value| value * value).collect();
+        (squares.iter().sum::<f64>() / squares.len().max(1) as f64).sqrt()
+    };
+    let other = match role {
+        Role::Dq => Role::K,
+        Role::Dk => Role::Q,
+        _ => return 0.0,
+    };
+    let terms = problem.shape().value_dim as f64 * size(Role::Dout) * size(Role::V);
+    f64::from(f32::EPSILON * problem.scale().abs()) * terms * size(other)
 }
 
 fn width(tensor: &HostTensor) -> usize {
@@ -198,6 +215,7 @@ fn verify(role: Role, case: &Case, problem: &Problem, got: &HostTensor, want: &H
     } else if let Some(fault) = &case.fault {
         let token = |n: usize| match role {
             Role::Lse => n / (shape.heads * shape.queries) * shape.queries + n % shape.queries,
+            Role::Dk | Role::Dv => n / (shape.kv_heads * width(got)),
             _ => n / (shape.heads * width(got)),
         };
         if let Some((n, _)) = pairs.iter().find(|(n, (got, _))| fault.spoiled.contains(&token(*n)) && !got.is_nan()) {
@@ -206,5 +224,5 @@ fn verify(role: Role, case: &Case, problem: &Problem, got: &HostTensor, want: &H
         pairs.retain(|(n, _)| !fault.spoiled.contains(&token(*n)));
     }
     let (values, wanted): (Vec<f64>, Vec<f64>) = pairs.into_iter().map(|(_, pair)| pair).unzip();
-    compare(role, problem.dtype(), &values, &wanted, width(got), 0.0)
+    compare(role, problem.dtype(), &values, &wanted, width(got), noise(role, case, problem))
 }

@@ -7,12 +7,14 @@ mod case;
 mod harness;
 mod inputs;
 mod relayout;
+mod sampled;
 mod table;
 
-pub use accuracy::{compare, sampled_error, tolerance};
+pub use accuracy::{compare, tolerance};
 pub use case::{Case, Fault};
 pub use harness::{Outcome, Subject};
 pub use inputs::{Batch, Storage, indices, normal};
+pub use sampled::{sampled_error, sampled_gradient_error};
 pub use table::{Entry, property_cases, sample, table};
 
 /// Why a result was not accepted.

@@ -29,6 +29,10 @@ pub struct Options {
     pub f32_output: bool,
     /// Whether a sequence's bits must depend neither on its batch-mates nor on how its prompt was chunked.
     pub batch_invariant: bool,
+    /// Whether the backward pass must give the same bits every time. On wgpu it always does.
+    pub deterministic: bool,
+    /// Whether the backward pass adds to the caller's f32 gradients instead of overwriting them.
+    pub accumulate: bool,
     /// Whether to look for neighbouring sequences that start with the same pages, and read those pages once.
     pub shared_prefix: bool,
     /// The most queries that a packed sequence is expected to have. It guides planning; a wrong value only costs time.

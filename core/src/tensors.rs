@@ -73,18 +73,30 @@ roles! {
     Out "out",
     /// The natural log of each softmax's denominator: f32 `[B, H, Sq]`, or `[H, Tq]` when packed.
     Lse "lse",
+    /// The gradient of `out`, in the inputs' dtype.
+    Dout "dout",
+    /// The gradient of `lse`.
+    Dlse "dlse",
+    /// The gradient of `q`, in its dtype or f32.
+    Dq "dq",
+    /// The gradient of `k`.
+    Dk "dk",
+    /// The gradient of `v`.
+    Dv "dv",
+    /// The gradient of `sinks`: f32 `[H]`.
+    Dsinks "dsinks",
 }
 
 impl Role {
     /// Whether the tensor's last axis is a head's elements.
     pub const fn is_wide(self) -> bool {
         use Role::*;
-        matches!(self, Q | K | V | KCache | VCache | OutA | OutB | Out)
+        matches!(self, Q | K | V | KCache | VCache | OutA | OutB | Out | Dout | Dq | Dk | Dv)
     }
 
     /// Whether the tensor is a gradient that backward computes.
     pub const fn is_gradient(self) -> bool {
-        false
+        matches!(self, Role::Dq | Role::Dk | Role::Dv | Role::Dsinks)
     }
 }
 

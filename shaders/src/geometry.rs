@@ -56,6 +56,11 @@ pub struct Geometry {
 /// The item, a few flags, and alignment.
 const SMALL_BYTES: u32 = 160;
 
+/// The backward pass stages each column's lse and delta.
+fn numbers(tile: Tile, slices: u32) -> u32 {
+    slices.min(1) * (8 * tile.keys + 16)
+}
+
 impl Geometry {
     /// The threads that share a row of `dim` elements in the `core` family.
     pub fn team_lanes(dim: u32, rows: u32, step: u32) -> u32 {
@@ -72,7 +77,7 @@ impl Geometry {
         }
     }
 
-    fn of_core(&Variant { tile, head_dim, value_dim, .. }: &Variant, abilities: &Abilities) -> Option<Self> {
+    fn of_core(&Variant { tile, head_dim, value_dim, slices, .. }: &Variant, abilities: &Abilities) -> Option<Self> {
         let (rows, staged) = (tile.group_rows, tile.key_groups == 1);
         let lanes = Self::team_lanes(head_dim.max(value_dim), rows, tile.step);
         let threads = tile.row_groups * tile.key_groups * lanes;
@@ -82,8 +87,8 @@ impl Geometry {
         let [key_runs, value_runs] = [head_dim, value_dim].map(|dim| dim.div_ceil(4 * lanes));
         let tiles = if staged { tile.keys * (key_runs + value_runs) * lanes * 16 } else { 0 };
         let mail = threads * (u32::from(!shuffles || !staged) * rows * 16 + u32::from(!shuffles) * 20);
-        let workgroup_bytes = tiles + mail + SMALL_BYTES;
-        let whole_steps = if staged { tile.keys % 4 == 0 } else { tile.keys == 4 * tile.key_groups };
+        let workgroup_bytes = tiles + mail + numbers(tile, slices) + SMALL_BYTES;
+        let whole_steps = if staged { tile.keys % 4 == 0 } else { tile.keys == 4 * tile.key_groups && slices == 0 };
         (whole_steps && [1, 2, 4, 8].contains(&rows) && lanes <= 64).then_some(Geometry {
             threads,
             workgroup_bytes,
@@ -98,22 +103,24 @@ impl Geometry {
         })
     }
 
-    fn of_matrix(&Variant { tile, head_dim, value_dim, .. }: &Variant, abilities: &Abilities) -> Option<Self> {
+    fn of_matrix(&Variant { tile, head_dim, value_dim, slices, .. }: &Variant, abilities: &Abilities) -> Option<Self> {
         let (matrix, widths, rows) = (abilities.matrix?, abilities.subgroups?, tile.group_rows);
         let lanes = widths.least;
         let staged =
             tile.keys * (((head_dim.next_multiple_of(matrix) + value_dim.next_multiple_of(matrix)) / 8) | 1) * 16;
-        let scratch = tile.row_groups * (rows * tile.step + 8 * matrix) * 6;
+        let scratch = tile.row_groups * ((1 + slices.min(1)) * rows * tile.step + 8 * matrix) * 6;
         let valid = widths.least == widths.most
             && tile.key_groups == 1
             && [rows, tile.step].iter().all(|length| length.is_power_of_two() && *length >= matrix)
             && tile.keys % tile.step == 0
             && tile.keys / tile.step <= 16
+            && (slices == 0 || tile.keys <= tile.row_groups * lanes)
             && rows <= lanes
             && lanes <= 8 * rows
             && rows * tile.step / 8 >= lanes
             && tile.step / 4 <= lanes;
-        let (threads, workgroup_bytes) = (tile.row_groups * lanes, staged + scratch + SMALL_BYTES);
+        let (threads, workgroup_bytes) =
+            (tile.row_groups * lanes, staged + scratch + numbers(tile, slices) + SMALL_BYTES);
         valid.then_some(Geometry { threads, workgroup_bytes, lanes, rows, matrix, ..Geometry::default() })
     }
 }

@@ -40,16 +40,16 @@ impl Key {
     pub fn new(launch: &Launch, family: Family, abilities: Abilities) -> Self {
         let (kernel, variant) = (launch.kernel, launch.variant);
         let tiled = variant.tile != Tile::default();
-        let family = if tiled && kernel != Kernel::Redo { family } else { Family::Core };
+        let family = if tiled && !variant.redo { family } else { Family::Core };
         let binding = |(index, operand): (usize, &Operand)| {
             let Operand { name, dtype, writable, wide, .. } = *operand;
-            let feeds_matrices = family == Family::Matrix && ["q", "k", "v"].contains(&name);
+            let feeds_matrices = family == Family::Matrix && ["q", "dout", "k", "v"].contains(&name);
             let run = if feeds_matrices { 8 } else { 4 * u32::from(wide) };
             let vectors = wide && variant.aligned;
             let element = match name {
                 "records" => "Record",
                 "items" => "Item",
-                "workspace" => "vec4<u32>",
+                "workspace" | "statistics" => "vec4<u32>",
                 "status" => "atomic<u32>",
                 _ if dtype == DType::I32 => "i32",
                 _ if vectors && run as usize * dtype.size() == 8 => "vec2<u32>",

@@ -5,7 +5,7 @@
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-  let quad = quad_of(group.x, i32(thread), 1);
+  let quad = quad_of(group.x, i32(thread), QUADS, 1);
   if (!quad.live) {
     return;
   }

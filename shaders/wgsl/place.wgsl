@@ -43,7 +43,7 @@ fn rotated(row: u32, e: i32, value: f32, position: i32) -> f32 {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-  let quad = quad_of(group.x, i32(thread), {{ "p.heads_per_kv" if placement == "rotate" else "1" }});
+  let quad = quad_of(group.x, i32(thread), QUADS, {{ "p.heads_per_kv" if placement == "rotate" else "1" }});
   if (!quad.live) {
     return;
   }

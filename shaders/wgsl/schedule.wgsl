@@ -73,9 +73,9 @@ fn read_lengths() {
     ends = max(ends, record_ends(r));
     let moved = (vec2(r > 0) & (begins != boundaries(max(r - 1, 0)))) | (vec2(r <= p.batch) & (ends != boundaries(min(r, p.batch))));
     if (moved.x) {
-      fault = IN_CU_SEQLENS_Q;
+      fault = IN_CU_SEQLENS_{{ "K" if transposed else "Q" }};
     } else if (moved.y && real && {{ "true" if "cu_seqlens_k" in has else "false" }}) {
-      fault = IN_CU_SEQLENS_K;
+      fault = IN_CU_SEQLENS_{{ "Q" if transposed else "K" }};
     }
     #else
     let begins = vec2(0);

@@ -24,7 +24,9 @@ fn tile_problems() -> Vec<Problem> {
         let [q, k] = [[8, queries, 8, dim], [8, 2048, 2, dim]].map(|shape| Layout::contiguous(DType::Bf16, &shape));
         Problem::new(Operation::Forward, Tensors::qkv(q, k.clone(), k), &Options::causal()).unwrap()
     };
-    shapes.map(problem).collect()
+    let backward = [64, 128, 256]
+        .map(|dim| Case::from(Batch::new(&[[9, 9]]).heads(1, 1, dim).dtype(DType::Bf16)).backward().problem().unwrap());
+    shapes.map(problem).chain(backward).collect()
 }
 
 #[test]
@@ -42,6 +44,8 @@ fn every_tile_and_feature_compiles_within_each_architectures_shared_memory() {
         "copying",
         "merging-two-states",
         "a-shared-prefix",
+        "backward/every-option-in-1",
+        "backward/accumulating-against",
     ];
     let cases = table().into_iter().filter(|entry| features.iter().any(|feature| entry.name.contains(feature)));
     let problems: Vec<_> = cases.map(|entry| entry.case().problem().unwrap()).chain(tile_problems()).collect();

@@ -59,8 +59,8 @@ fn a_captured_graph_follows_the_lengths() {
     let case = ramp().with(CacheSeqlens, indices([128]));
     let plan = subject.device.plan(&case.problem().unwrap()).unwrap();
     let tensors = plan.complete(&subject.device.upload_all(&case.tensors).unwrap().as_ref()).unwrap();
-    let sets = [tensors.as_ref()];
-    let graph = plan.capture(Stage::All, &sets).unwrap();
+    let calls = [(&plan, tensors.as_ref())];
+    let graph = subject.device.capture(Stage::All, &calls).unwrap();
     for keys in [128, 4096, 17] {
         tensors.get(CacheSeqlens).unwrap().write(&[keys]).unwrap();
         graph.replay().unwrap();

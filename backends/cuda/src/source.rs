@@ -14,7 +14,10 @@ pub(crate) const FILES: &[(&str, &str)] = files![
     "ptx/copy.cuh",
     "ptx/mma.cuh",
     "ptx/scalar.cuh",
+    "ptx/sync.cuh",
     "shared/combine.cu",
+    "shared/delta.cu",
+    "shared/finish_dq.cu",
     "shared/item.cuh",
     "shared/lengths.cuh",
     "shared/mask.cuh",
@@ -25,9 +28,12 @@ pub(crate) const FILES: &[(&str, &str)] = files![
     "shared/rows.cuh",
     "shared/schedule.cu",
     "shared/score.cuh",
+    "shared/sink_gradient.cu",
     "shared/state.cuh",
+    "shared/statistics.cuh",
     "shared/status.cuh",
     "shared/view.cuh",
+    "sm80/backward.cu",
     "sm80/forward.cu",
     "sm80/narrow.cuh",
     "sm80/softmax.cuh",
@@ -80,6 +86,8 @@ impl Key {
             ("ALIGNED", variant.aligned),
             ("LISTED", variant.listed),
             ("FUSED", variant.fused),
+            ("TRANSPOSED", variant.transposed),
+            ("ACCUMULATE", variant.accumulate),
             ("SOFTCAP", variant.softcap),
             ("ALIBI", variant.alibi),
             ("UNORDERED", variant.unordered),
@@ -106,7 +114,12 @@ impl Key {
         match self.kernel {
             Kernel::Pages => "shared/pages.cu",
             Kernel::Schedule => "shared/schedule.cu",
-            Kernel::Attend | Kernel::Redo => "sm80/forward.cu",
+            Kernel::Attend => "sm80/forward.cu",
+            Kernel::Gradient => "sm80/backward.cu",
+            Kernel::Delta => "shared/delta.cu",
+            Kernel::SinkGradient => "shared/sink_gradient.cu",
+            Kernel::FinishDq => "shared/finish_dq.cu",
+            Kernel::Sum => unreachable!("the fused backward pass is never split"),
             Kernel::Merge => "shared/merge.cu",
             Kernel::Combine => "shared/combine.cu",
             Kernel::Place(_) => "shared/place.cu",
@@ -121,6 +134,11 @@ impl Key {
 
     /// Dynamic shared memory.
     pub fn shared_bytes(&self) -> u32 {
-        crate::tiles::shared_bytes(self.variant.tile, self.variant.head_dim, self.variant.value_dim)
+        crate::tiles::shared_bytes(
+            self.kernel == Kernel::Gradient,
+            self.variant.tile,
+            self.variant.head_dim,
+            self.variant.value_dim,
+        )
     }
 }

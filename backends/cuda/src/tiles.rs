@@ -1,7 +1,7 @@
 //! What a GPU offers, and the tile that each problem gets on it.
 
 use tilefold_core::plan::{Demand, Limits, Program, Target};
-use tilefold_core::{DType, Error, Family, Problem, Result, Stage, Tile};
+use tilefold_core::{DType, Error, Family, Operation, Problem, Result, Stage, Tile};
 
 use crate::source::Key;
 
@@ -47,9 +47,29 @@ const TABLE: &[Entry] = &[
     entry(256, u64::MAX, &[Tile::new([8, 16], [1, 64], 2, 64, 1), Tile::new([4, 16], [1, 32], 2, 32, 2)]),
 ];
 
-/// The dynamic shared memory of the forward kernel: its ring and queries, or what its last steps reuse them for.
-pub(crate) fn shared_bytes(tile: Tile, head_dim: u32, value_dim: u32) -> u32 {
+/// The backward kernel's rows are keys, and it has two warps for each group of them.
+const BACKWARD_TABLE: &[Entry] = &[
+    entry(64, u64::MAX, &[Tile::new([4, 32], [2, 64], 2, 64, 1)]),
+    entry(128, u64::MAX, &[Tile::new([4, 32], [2, 64], 2, 64, 1), Tile::new([4, 16], [2, 32], 2, 32, 1)]),
+    entry(
+        256,
+        u64::MAX,
+        &[
+            Tile::new([4, 16], [2, 64], 2, 64, 1),
+            Tile::new([4, 16], [2, 32], 2, 32, 1),
+            Tile::new([3, 16], [2, 16], 2, 16, 1),
+        ],
+    ),
+];
+
+/// The dynamic shared memory of a tiled kernel.
+pub(crate) fn shared_bytes(backward: bool, tile: Tile, head_dim: u32, value_dim: u32) -> u32 {
     let (key_row, value_row) = (head_dim.div_ceil(64) * 128, value_dim.div_ceil(64) * 128);
+    if backward {
+        let scores = tile.keys.div_ceil(64) * 128;
+        return tile.rows() * (key_row + value_row + 2 * scores) + 2 * tile.keys * (key_row + value_row + 8);
+    }
+    // The ring and the queries, or what the last steps reuse them for.
     let streaming = tile.rows() * key_row + tile.stages * tile.keys * (key_row + value_row);
     let joining =
         if tile.key_groups > 1 { tile.key_groups } else { 0 } * tile.rows() * 4 * (value_dim.next_multiple_of(16) + 8);
@@ -95,7 +115,8 @@ impl Gpu {
                 family: Family::Mma,
                 tile,
                 redo: None,
-                merges: tile.key_groups > 1,
+                merges: tile.key_groups > 1 && problem.operation() == Operation::Forward,
+                slices: None,
                 processors: self.processors,
                 limits,
             },
@@ -115,14 +136,22 @@ impl Gpu {
 
     fn tile(&self, problem: &Problem) -> Result<Tile> {
         let (head_dim, value_dim) = (problem.shape().head_dim as u32, problem.shape().value_dim as u32);
-        let bytes = |tile: Tile| shared_bytes(tile, head_dim, value_dim);
+        let backward = problem.operation() == Operation::Backward;
+        let bytes = |tile: Tile| shared_bytes(backward, tile, head_dim, value_dim);
         if let Some(tile) = problem.options().tile {
-            let warp_keys = tile.keys / tile.key_groups.max(1);
+            let key_shares = if backward { 1 } else { tile.key_groups.max(1) };
+            let warp_keys = tile.keys / key_shares;
             let valid = tile.is_plausible()
                 && tile.row_groups * tile.key_groups <= 32
                 && tile.stages >= 2
                 && warp_keys <= 128
-                && tile.keys == warp_keys * tile.key_groups
+                && tile.keys == warp_keys * key_shares
+                && (!backward
+                    || tile.key_groups == 2
+                        && tile.row_groups < 16
+                        && tile.group_rows > 8
+                        && tile.keys.is_power_of_two()
+                        && 2 * tile.row_groups % tile.keys.div_ceil(32) == 0)
                 && [warp_keys, tile.step].iter().all(|length| length % 16 == 0)
                 && (tile.group_rows % 16 == 0 || tile.rows() == 8 && tile.group_rows == 8 && tile.key_groups > 1)
                 && warp_keys % tile.step.min(warp_keys) == 0
@@ -136,10 +165,12 @@ impl Gpu {
         if demand.units * demand.rows.div_ceil(8) * demand.keys.max(64) <= u64::from(self.processors) * 128 {
             demand.rows = demand.rows.min(8);
         }
-        let entry = TABLE.iter().find(|entry| head_dim.max(value_dim) <= entry.width && demand.rows <= entry.rows);
+        let entry = if backward { BACKWARD_TABLE } else { TABLE }
+            .iter()
+            .find(|entry| head_dim.max(value_dim) <= entry.width && demand.rows <= entry.rows);
         let fitting: Vec<_> =
             entry.iter().flat_map(|entry| entry.tiles).filter(|&&tile| bytes(tile) <= self.shared_bytes).collect();
-        let busy = fitting.iter().find(|tile| demand.fills(tile, self.processors));
+        let busy = fitting.iter().find(|tile| backward || demand.fills(tile, self.processors));
         let tile = busy.or(fitting.last()).map_or(SMALLEST, |tile| **tile);
         // Each resident block also takes 1 KiB for the system.
         Ok(Tile { resident: tile.resident.min((self.shared_bytes + 1024) / (bytes(tile) + 1024)), ..tile })

@@ -1,7 +1,7 @@
 //! The family and the tile that each problem gets. Tuned on an H100.
 
 use tilefold_core::plan::{Demand, Limits, Program, Target, Variant};
-use tilefold_core::{DType, Error, Family, Problem, Result, Stage, Tile};
+use tilefold_core::{DType, Error, Family, Operation, Problem, Result, Stage, Tile};
 use tilefold_shaders::{Geometry, Key};
 
 use crate::Profile;
@@ -26,6 +26,14 @@ const NVIDIA_TILES: &[(u32, &[Tile])] = &[
 ];
 const OTHER_TILES: &[Tile] =
     &[matrix([4, 16], 32, 1, 2), matrix([4, 16], 16, 1, 2), matrix([2, 16], 32, 1, 2), matrix([2, 16], 16, 1, 2)];
+const BACKWARD_TILES: &[Tile] = &[
+    matrix([8, 16], 64, 1, 1),
+    matrix([8, 16], 32, 1, 1),
+    matrix([8, 16], 16, 1, 1),
+    matrix([4, 16], 32, 1, 1),
+    matrix([4, 16], 16, 1, 1),
+    matrix([2, 16], 16, 1, 1),
+];
 /// A software driver's compile time grows steeply with each lane's share of a tile.
 const SOFTWARE_TILES: &[Tile] = &[matrix([4, 8], 32, 2, 1), matrix([4, 8], 16, 1, 1)];
 
@@ -62,9 +70,20 @@ impl Request<'_> {
         fitting.iter().find(suits).or(fitting.last()).copied()
     }
 
+    fn is_backward(&self) -> bool {
+        self.variant.slices > 0
+    }
+
+    /// Whether so few rows share the keys that each team had better read its own.
+    fn has_few_rows(&self) -> bool {
+        self.demand.rows <= FEW_ROWS && !self.is_backward()
+    }
+
     fn core(&self) -> Option<Tile> {
         let (rows, resident) = if self.profile.many_registers { (4, 2) } else { (2, 4) };
-        if self.demand.rows <= FEW_ROWS {
+        // The backward pass holds twice as much of each row.
+        let rows = rows >> u32::from(self.is_backward());
+        if self.has_few_rows() {
             let rows = (self.demand.rows as u32).next_power_of_two().min(rows);
             let row_groups = (self.demand.rows as u32).div_ceil(rows).next_power_of_two();
             let key_groups = (128 / Geometry::team_lanes(self.dim(), rows, 16) / row_groups).clamp(2, 32);
@@ -86,6 +105,7 @@ impl Request<'_> {
         let (side, lanes) = (self.profile.abilities.matrix?, self.profile.abilities.subgroups?.least);
         let table = match () {
             _ if self.profile.abilities.software => SOFTWARE_TILES,
+            _ if self.is_backward() => BACKWARD_TILES,
             _ if self.profile.many_registers => NVIDIA_TILES.iter().find(|(dim, _)| self.dim() <= *dim)?.1,
             _ => OTHER_TILES,
         };
@@ -122,10 +142,16 @@ impl Profile {
                 known.join(" and ")
             )));
         }
-        let variant =
-            Variant { head_dim: shape.head_dim as u32, value_dim: shape.value_dim as u32, ..Variant::default() };
+        let variant = Variant {
+            head_dim: shape.head_dim as u32,
+            value_dim: shape.value_dim as u32,
+            slices: (problem.operation() == Operation::Backward).into(),
+            ..Variant::default()
+        };
         let request = Request { profile: self, demand: Demand::of(problem), variant };
         let (family, tile) = choose(&request, problem)?;
+        // The gradients of the widest heads do not fit in registers beside their inputs.
+        let slices = if family == Family::Matrix && request.dim() > 128 { [2, 4] } else { [1, 1] };
         let declines = family == Family::Matrix && problem.dtype() == DType::Bf16;
         let exact = Request {
             demand: Demand { rows: tile.rows().into(), keys: 0, band: u64::MAX, units: u32::MAX.into() },
@@ -138,7 +164,10 @@ impl Profile {
             flops_per_processor: self.flops_per_processor * if family == Family::Matrix { MATRIX_SPEED } else { 1.0 },
         };
         let redo = declines.then(|| exact.core().ok_or_else(no_tile)).transpose()?;
-        Program::new(problem, &Target { family, tile, redo, merges: false, processors: self.processors, limits })
+        Program::new(
+            problem,
+            &Target { family, tile, redo, merges: false, slices: Some(slices), processors: self.processors, limits },
+        )
     }
 }
 
@@ -159,7 +188,7 @@ fn choose(request: &Request, problem: &Problem) -> Result<(Family, Tile)> {
             return Err(Error::Unsupported(format!("the `matrix` kernels do not take {what}; use `core`")));
         }
         (Some(Family::Matrix), None) => Some(request.matrix().ok_or_else(no_tile)?),
-        (None, None) if request.demand.rows > FEW_ROWS && !request.profile.abilities.software => request.matrix(),
+        (None, None) if !request.has_few_rows() && !request.profile.abilities.software => request.matrix(),
         _ => None,
     };
     let family = if matrix.is_some() { Family::Matrix } else { Family::Core };

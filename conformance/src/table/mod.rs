@@ -1,5 +1,6 @@
 //! The cases.
 
+mod backward;
 mod forward;
 mod property;
 mod serving;
@@ -49,6 +50,7 @@ pub fn table() -> Vec<Entry> {
         ("splits", serving::splits),
         ("append", serving::append),
         ("faults", serving::faults),
+        ("backward", backward::cases),
     ];
     let mut table = Table::default();
     for (group, fill) in groups {

@@ -17,7 +17,8 @@ struct Recipe {
     options: Options,
     sinks: bool,
     alibi: bool,
-    rotary: bool,
+    /// Rotary embedding if it appends, and the backward pass if it has no cache.
+    extra: bool,
     /// For each of the wide tensors: whether heads come before tokens, the gap and the offset.
     moves: Vec<Option<(bool, usize, usize)>>,
 }
@@ -67,7 +68,7 @@ fn recipes() -> impl Strategy<Value = Recipe> {
     let spacing = || select(&[0, 0, 8, 8, 24, 1][..]);
     let moves = prop::collection::vec(sometimes(0.3, (any::<bool>(), spacing(), spacing())), 6);
     (batches(), options(), [0.3, 0.3, 0.5].map(prop::bool::weighted), moves).prop_map(
-        |(batch, options, [sinks, alibi, rotary], moves)| Recipe { batch, options, sinks, alibi, rotary, moves },
+        |(batch, options, [sinks, alibi, extra], moves)| Recipe { batch, options, sinks, alibi, extra, moves },
     )
 }
 
@@ -86,14 +87,18 @@ impl Recipe {
                 .alibi((self.batch.seed % 2 == 0).then_some(self.batch.lengths.len()))
                 .scale(Role::AlibiSlopes, 0.25);
         }
-        if self.rotary && self.batch.appends {
+        if self.extra && self.batch.appends {
             case = serving::rotary(case, 700, self.batch.dims[0] / 2 - self.batch.seed as usize % 2, self.batch.dtype);
         }
-        for (role, moved) in
-            [Role::Q, Role::K, Role::V, Role::KCache, Role::VCache, Role::Out].into_iter().zip(&self.moves)
-        {
+        if self.extra && !case.tensors.has(Role::KCache) {
+            case = case.backward();
+            case.options.deterministic = self.batch.seed % 3 == 0;
+        }
+        let backward = case.tensors.has(Role::Dout);
+        let others = if backward { [Role::Dout, Role::Dk, Role::Dq] } else { [Role::KCache, Role::VCache, Role::Out] };
+        for (role, moved) in [Role::Q, Role::K, Role::V].into_iter().chain(others).zip(&self.moves) {
             if let Some((heads_first, gap, offset)) = *moved
-                && (case.tensors.has(role) || role == Role::Out)
+                && (case.tensors.has(role) || role == Role::Out || role.is_gradient())
             {
                 let mut order: Vec<usize> = (0..case.layout(role).shape().len()).collect();
                 let last = order.len() - 1;

@@ -53,4 +53,13 @@ pub(super) fn cases(table: &mut Table) {
         stored!("paged-mixed", causal),
     ];
     all.into_iter().for_each(|stored| table.add(stored.0, move || case(stored)));
+    let window = Window { left: Some(20), right: Some(3) };
+    for stored in
+        [stored!("backward-gqa", causal), stored!("backward-packed", Options { window, softcap: Some(5.0), ..plain })]
+    {
+        // With an f32 `out`, so that the reference can be held to the stored gradients closely.
+        table.add(stored.0, move || {
+            case(stored).options(Options { f32_output: true, ..stored.2 }).backward().options(stored.2)
+        });
+    }
 }

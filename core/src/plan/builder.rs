@@ -121,13 +121,12 @@ impl<'a> Builder<'a> {
         Ok(())
     }
 
-    /// The same for a kernel that gives each four elements of each row a thread.
-    pub fn spread_rows(&mut self, call: &Call, extent: Extent) -> Result<()> {
-        let rows_each = u64::from(HELPER_THREADS / call.variant.value_dim.div_ceil(4));
+    /// The same for a kernel whose workgroups take `rows_each` rows.
+    pub fn spread_rows(&mut self, call: &Call, extent: Extent, rows_each: u32) -> Result<()> {
         self.spread(call, self.params, extent, |region| {
             let rows: u64 =
                 [Axis::Batch, Axis::Token, Axis::Head, Axis::Member].map(|axis| region.length(axis)).iter().product();
-            rows.div_ceil(rows_each)
+            rows.div_ceil(rows_each.into())
         })
     }
 
@@ -148,6 +147,11 @@ pub(super) struct Call {
     pub kernel: Kernel,
     pub variant: Variant,
     pub views: Vec<View>,
+}
+
+/// The rows that a workgroup takes if each four elements have a thread.
+pub(super) fn quad_rows(width: u32) -> u32 {
+    HELPER_THREADS / width.div_ceil(4)
 }
 
 /// `0..count` in ranges of at most `most`.

@@ -1,6 +1,6 @@
 //! The launches that write a KV cache.
 
-use super::builder::{Builder, Call, scratch, status};
+use super::builder::{Builder, Call, quad_rows, scratch, status};
 use super::region::{Axis, View};
 use super::sweep::Schedule;
 use super::{Kernel, Placement, Variant};
@@ -20,7 +20,7 @@ fn place(builder: &mut Builder, how: Placement, [from, to]: [View; 2], more: &[V
     }
     let variant = Variant { value_dim: from.width as u32, ..Variant::default() };
     let views = [&[from.named("source"), to.named("sink").written()], more].concat();
-    builder.spread_rows(&Call { kernel: Kernel::Place(how), variant, views }, extent)
+    builder.spread_rows(&Call { kernel: Kernel::Place(how), variant, views }, extent, quad_rows(variant.value_dim))
 }
 
 /// The rows of new keys or values.

@@ -1,6 +1,6 @@
 //! The launches of attention, and of the public merge.
 
-use super::builder::{Builder, Call};
+use super::builder::{Builder, Call, quad_rows};
 use super::region::View;
 use super::sweep::{Sweep, most_keys};
 use super::{Kernel, Params, Variant, cache};
@@ -69,8 +69,9 @@ pub(super) fn attend(builder: &mut Builder) -> Result<()> {
     let merge = Variant { value_dim: variant.value_dim, listed: variant.listed, ..Variant::default() };
     let sweep = Sweep {
         main: Call { kernel: Kernel::Attend, variant, views },
-        redo: builder.target.redo.map(|tile| (Kernel::Redo, tile)),
-        finish: Call { kernel: Kernel::Merge, variant: merge, views: results },
+        redo: builder.target.redo,
+        finish: Some(Call { kernel: Kernel::Merge, variant: merge, views: results }),
+        start: builder.reserved().end,
         params: Params { sharing: shares_prefixes(problem).into(), ..builder.params },
         extent: builder.extent(),
         lengths: builder.whole(&[CuSeqlensQ, CuSeqlensK, CacheSeqlens, CacheBatchIdx, CacheLeftpad]),
@@ -96,5 +97,9 @@ pub(super) fn combine(builder: &mut Builder) -> Result<()> {
         views.extend(builder.statistics(lse)?);
     }
     let variant = Variant { value_dim: builder.problem.shape().value_dim as u32, ..Variant::default() };
-    builder.spread_rows(&Call { kernel: Kernel::Combine, variant, views }, builder.extent())
+    builder.spread_rows(
+        &Call { kernel: Kernel::Combine, variant, views },
+        builder.extent(),
+        quad_rows(variant.value_dim),
+    )
 }

@@ -16,14 +16,22 @@ pub enum Kernel {
     Schedule,
     /// Attention on one tile, in the target's family.
     Attend,
-    /// Attention on the tiles that [`Kernel::Attend`] declined.
-    Redo,
     /// Merges the partial results of split tiles.
     Merge,
     /// Merges two states that the caller holds.
     Combine,
     /// Moves rows into or out of a cache.
     Place(Placement),
+    /// Writes each query row's statistics for the backward pass.
+    Delta,
+    /// The gradients of one tile, in the target's family.
+    Gradient,
+    /// Adds up the partial gradients of split tiles.
+    Sum,
+    /// Turns the sums of a fused backward pass into dQ.
+    FinishDq,
+    /// The gradient of the sinks.
+    SinkGradient,
 }
 
 /// Where [`Kernel::Place`] puts each row.
@@ -66,7 +74,12 @@ impl Kernel {
                 "items",
                 "status",
             ],
-            Kernel::Attend | Kernel::Redo => &["q", "k", "v", "out", "lse", "alibi_slopes", "sinks", "workspace"],
+            Kernel::Delta => &["dout", "out", "lse", "dlse", "statistics", "dq_sums"],
+            Kernel::Gradient => &["q", "dout", "k", "v", "first", "second", "alibi_slopes", "workspace", "dq_sums"],
+            Kernel::Sum => &["first", "second", "workspace"],
+            Kernel::FinishDq => &["dq", "records", "dq_sums"],
+            Kernel::SinkGradient => &["sinks", "dsinks", "statistics"],
+            Kernel::Attend => &["q", "k", "v", "out", "lse", "alibi_slopes", "sinks", "workspace"],
             Kernel::Merge => &["out", "lse", "sinks", "workspace"],
             Kernel::Combine => &["out_a", "lse_a", "out_b", "lse_b", "out", "lse"],
             Kernel::Place(_) => &["source", "sink", "rotary_cos", "rotary_sin", "records", "pages", "status"],
@@ -105,6 +118,16 @@ pub struct Variant {
     pub unordered: bool,
     /// Whether probabilities are dropped.
     pub dropout: bool,
+    /// Whether it takes only the tiles that the launch before it declined.
+    pub redo: bool,
+    /// Whether its rows are keys, and what it streams are queries.
+    pub transposed: bool,
+    /// Which slice of the gradients' columns it writes.
+    pub slice: u32,
+    /// How many such slices there are; 0 outside the backward pass.
+    pub slices: u32,
+    /// Whether it adds to the gradients.
+    pub accumulate: bool,
 }
 
 /// Whose memory an operand lies in.

@@ -4,6 +4,7 @@
 //! [`Program`], and only has to compile each launch's kernel and bind its operands.
 
 mod abi;
+mod backward;
 mod builder;
 mod cache;
 mod forward;
@@ -41,6 +42,9 @@ pub struct Target {
     pub redo: Option<Tile>,
     /// Whether the main kernel can merge the parts of a listed tile itself.
     pub merges: bool,
+    /// In how many slices of their columns the backward pass computes dQ, and dK and dV. With `None`, one pass computes
+    /// all three.
+    pub slices: Option<[u32; 2]>,
     /// Multiprocessors.
     pub processors: u32,
     /// The limits of a launch.
@@ -61,6 +65,7 @@ impl Program {
         let mut builder = builder::Builder::new(problem, target);
         match problem.operation() {
             Operation::Forward => forward::attend(&mut builder)?,
+            Operation::Backward => backward::differentiate(&mut builder)?,
             Operation::Merge => forward::combine(&mut builder)?,
             Operation::WriteCache => cache::write(&mut builder)?,
             Operation::CopyPages => cache::copy(&mut builder)?,

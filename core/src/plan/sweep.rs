@@ -13,6 +13,8 @@ use crate::{Addressing, Error, Problem, Result, Tile};
 
 /// The keys and values that workgroups running side by side should fit in.
 const CACHE_BYTES: u64 = 16 << 20;
+/// The fewest pairs of a sequence and a head that run side by side in a deterministic fused backward pass.
+const ORDERED_SECTION: i32 = 8;
 /// Tiles of at most this many rows are bound by memory, and their partial results are cheap.
 pub(super) const NARROW_ROWS: u32 = 16;
 /// The fewest keys that are worth a part, under a narrow and under a wide tile.
@@ -33,10 +35,10 @@ pub(super) fn most_keys(problem: &Problem) -> usize {
 pub(super) struct Sweep {
     /// The kernel, with every operand but the workspace.
     pub main: Call,
-    /// What redoes the tiles that it declines.
-    pub redo: Option<(Kernel, Tile)>,
-    /// What turns its partial results into results, with every operand but the workspace.
-    pub finish: Call,
+    /// The tile of the kernel that redoes the tiles that it declines.
+    pub redo: Option<Tile>,
+    /// What turns its partial results into results, with every operand but the workspace. Without it, keys are not split.
+    pub finish: Option<Call>,
     pub params: Params,
     pub extent: Extent,
     /// The index tensors, under the names that the schedule kernel gives them.
@@ -49,6 +51,8 @@ pub(super) struct Sweep {
     pub partial_width: u64,
     /// Operations for each pair of a row and a key.
     pub pair_flops: u64,
+    /// Where the part of the workspace that its kernels see starts.
+    pub start: u64,
 }
 
 /// A sweep whose workspace is laid out.
@@ -85,6 +89,9 @@ impl Sweep {
     /// The axes whose cuts divide the keys of a row, and those whose cuts divide the rows.
     fn axes(&self, problem: &Problem) -> (&'static [Axis], &'static [Axis]) {
         use Axis::*;
+        if self.main.variant.transposed {
+            return (&[KeyRow, Member], &[Batch, Token, Head]);
+        }
         let keys: &[Axis] = if problem.shape().is_cached() { &[KeyBatch, KeyRow] } else { &[KeyRow] };
         (keys, &[Batch, Token, Head, Member])
     }
@@ -118,6 +125,7 @@ impl Sweep {
             >= if builder.problem.shape().is_cached() { 4 * wave } else { wave.div_ceil(2) };
         let triangle = options.causal && 2 * self.extent[Axis::Token as usize] > self.reach();
         let parts = match options.splits {
+            _ if self.finish.is_none() => 1,
             Some(splits) => u64::from(splits).min(self.keys.div_ceil(tile.keys.into())).max(1),
             None if options.batch_invariant => 1,
             // A triangle's longest tiles take twice the average, so it needs two waves to finish evenly.
@@ -152,7 +160,7 @@ impl Sweep {
     /// Lays out the workspace, and adds the launches that prepare it.
     pub fn schedule(mut self, builder: &mut Builder) -> Result<Schedule> {
         let (tile, limits) = (self.tile(), builder.target.limits);
-        let mut piece = builder.fit(&[&self.main.views[..], &self.finish.views].concat(), self.extent)?;
+        let mut piece = builder.fit(&self.main.views, self.extent)?;
         let tile_flops = |keys: u64| (u64::from(tile.rows()) * keys * self.pair_flops) as f64;
         // A watchdog can also fire on a single tile of a very long sequence.
         while !self.listed()
@@ -181,27 +189,30 @@ impl Sweep {
         }
         self.main.variant.partial_pool = cuts > 1 && self.main.variant.page_size > 0;
         let key_bytes = self.keys * self.pair_flops;
+        // Blocks that take turns at dQ should not start together.
+        let ordered = self.finish.is_none() && self.params.invariant != 0;
         let uneven = self.params.left != UNBOUNDED || self.params.right != UNBOUNDED;
         let params = &mut self.params;
         (params.tile_rows, params.tile_keys, params.cuts) = (tile.rows() as i32, tile.keys as i32, cuts as i32);
-        params.group = piece[Axis::Member as usize] as i32;
+        params.group = if self.main.variant.transposed { 1 } else { piece[Axis::Member as usize] as i32 };
         params.group_shift = (params.group as u32).next_power_of_two().ilog2();
         params.group_magic = (1u64 << (31 + params.group_shift)).div_ceil(params.group as u64) as u32;
         params.section = if uneven {
             (CACHE_BYTES / key_bytes.max(1))
-                .clamp(1, (self.extent[Axis::Batch as usize] * self.extent[Axis::Head as usize]).max(1))
+                .clamp(1, (self.extent[Axis::Batch as usize] * self.extent[Axis::Head as usize]).clamp(1, 1 << 20))
                 as i32
         } else {
             1
         };
+        params.section = params.section.max(if ordered { ORDERED_SECTION } else { 1 });
         params.sharing &= u32::from(piece == self.extent);
         self.split(builder, piece);
 
-        let start = builder.reserved().end;
+        let start = self.start;
         let [records, pages] = self.reserve_tables(builder);
         let heads = piece[Axis::Head as usize];
         let room = builder.binding_bytes().saturating_sub(builder.reserved().end - start) / 2;
-        let repeats = self.redo.map_or(1, |(_, redo)| tile.rows().div_ceil(redo.rows()));
+        let repeats = self.redo.map_or(1, |redo| tile.rows().div_ceil(redo.rows()));
         let most = (u64::from(limits.workgroups / repeats)).min(affordable.max(1.0) as u64).min(room / 64);
         let most_rows = room.min(PARTIAL_BYTES) / row_bytes;
         let rows_each = u64::from(tile.rows()).min(self.rows_and_tiles(piece).0).max(1);
@@ -227,7 +238,7 @@ impl Sweep {
             * cuts;
         let fused = builder.target.merges && self.listed() && self.params.sharing == 0;
         self.main.variant.fused = fused;
-        for variant in [&mut self.main.variant, &mut self.finish.variant] {
+        for Call { variant, .. } in self.finish.iter_mut().chain([&mut self.main]) {
             (variant.cut, variant.sharing) = (piece != self.extent, self.params.sharing != 0);
         }
         let flags = if self.redo.is_some() {
@@ -277,6 +288,7 @@ impl Sweep {
                     kernel,
                     variant: Variant {
                         fused: self.main.variant.fused && kernel == Kernel::Schedule,
+                        transposed: self.main.variant.transposed,
                         ..Variant::default()
                     },
                     views,
@@ -297,13 +309,16 @@ impl Schedule {
     /// Adds the launches that compute.
     pub fn launch(self, builder: &mut Builder) {
         let Schedule { mut sweep, piece, chunk, merged, workspace, .. } = self;
-        for call in [&mut sweep.main, &mut sweep.finish] {
+        for call in sweep.finish.iter_mut().chain([&mut sweep.main]) {
             call.views.push(scratch("workspace", &workspace));
         }
         let tile_rows = sweep.tile().rows();
-        let redo = sweep.redo.map(|(kernel, tile)| {
-            let call =
-                Call { kernel, variant: Variant { tile, ..sweep.main.variant }, views: sweep.main.views.clone() };
+        let redo = sweep.redo.map(|tile| {
+            let call = Call {
+                kernel: sweep.main.kernel,
+                variant: Variant { tile, redo: true, ..sweep.main.variant },
+                views: sweep.main.views.clone(),
+            };
             (call, u64::from(tile_rows.div_ceil(tile.rows())))
         });
         let (key_axes, row_axes) = sweep.axes(builder.problem);
@@ -321,8 +336,8 @@ impl Schedule {
                     }
                 }
                 let end = work.end.min(merged * heads);
-                if work.start < end {
-                    builder.launch(&sweep.finish, sweep.params, &region, work.start..end);
+                if let Some(finish) = sweep.finish.as_ref().filter(|_| work.start < end) {
+                    builder.launch(finish, sweep.params, &region, work.start..end);
                 }
             }
         }

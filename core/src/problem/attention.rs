@@ -36,6 +36,29 @@ pub(super) fn forward(checker: &mut Checker, options: &Options) -> Result<(DType
     Ok((dtype, shape))
 }
 
+pub(super) fn backward(checker: &mut Checker, options: &Options) -> Result<(DType, Shape)> {
+    if checker.has(Role::KCache) || checker.has(Role::VCache) {
+        return Err(Error::invalid(Role::KCache.name(), "a KV cache", "dense or packed keys in a backward pass"));
+    }
+    let (dtype, shape) = inputs(checker, options)?;
+    checker.input(Role::Out, &[dtype, F32], &shape.out_axes())?;
+    checker.input(Role::Lse, &[F32], &shape.lse_axes())?;
+    checker.input(Role::Dout, &[dtype], &shape.out_axes())?;
+    checker.optional(Role::Dlse, &[F32], &shape.lse_axes())?;
+    for (input, gradient) in
+        [(Role::Q, Role::Dq), (Role::K, Role::Dk), (Role::V, Role::Dv), (Role::Sinks, Role::Dsinks)]
+    {
+        let Ok(layout) = checker.layout(input) else { continue };
+        let axes: Vec<Axis> = layout.shape().iter().map(|&length| Is("", length)).collect();
+        if options.accumulate && !checker.has(gradient) {
+            return Err(Error::invalid(gradient.name(), "nothing", "an f32 tensor to accumulate into"));
+        }
+        let dtypes = if options.accumulate { [F32; 2] } else { result_dtypes(options, layout.dtype()) };
+        checker.output(gradient, &dtypes, &axes)?;
+    }
+    Ok((dtype, shape))
+}
+
 pub(super) fn merge(checker: &mut Checker, options: &Options) -> Result<(DType, Shape)> {
     let packed = checker.layout(Role::OutA)?.shape().len() == 3;
     let (dtype, shape) = rows(checker, Role::OutA, packed)?;

@@ -20,6 +20,9 @@ pub const MAX_ROWS: usize = 1 << 28;
 pub enum Operation {
     /// Attention: `out` and `lse` from `q` and either `k` and `v` or a cache. Given both, it appends first.
     Forward,
+    /// `dq`, `dk` and `dv`, and `dsinks` if there are sinks, from a forward call's inputs, options, `out` and `lse`, from
+    /// `dout`, and from `dlse` if it is given.
+    Backward,
     /// The `out` and `lse` of attention over two disjoint sets of keys, from those over each.
     Merge,
     /// Writes packed `k` and `v` into the cache at `slot_mapping`.
@@ -31,7 +34,7 @@ pub enum Operation {
 impl Operation {
     /// Whether it multiplies tiles of queries and keys, and does not just move or merge rows.
     pub fn is_tiled(self) -> bool {
-        self == Operation::Forward
+        matches!(self, Operation::Forward | Operation::Backward)
     }
 }
 
@@ -111,6 +114,7 @@ impl Problem {
         let mut checker = Checker::new(layouts);
         let (dtype, shape) = match operation {
             Operation::Forward => attention::forward(&mut checker, options)?,
+            Operation::Backward => attention::backward(&mut checker, options)?,
             Operation::Merge => attention::merge(&mut checker, options)?,
             Operation::WriteCache => cache::write(&mut checker)?,
             Operation::CopyPages => cache::copy(&mut checker)?,

@@ -151,7 +151,7 @@ impl<'a> Attention<'a> {
         State { out, lse: weights.lse }
     }
 
-    fn sink(&self, head: usize) -> f64 {
+    pub(super) fn sink(&self, head: usize) -> f64 {
         self.sinks[head % self.sinks.len()]
     }
 

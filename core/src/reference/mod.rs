@@ -4,6 +4,7 @@
 
 mod attention;
 mod cache;
+mod gradients;
 mod sequences;
 
 use rayon::prelude::*;
@@ -24,6 +25,17 @@ pub fn run(problem: &Problem, tensors: &mut Tensors<HostTensor>) -> Result<()> {
                 tensors.set(role, attention.tensor(role).clone());
             }
             store_state(problem, tensors, rows)
+        }
+        Operation::Backward => {
+            for (role, mut values) in gradients::gradients(&Attention::new(problem, tensors)?, tensors)? {
+                let before = tensors.get(role).filter(|_| problem.options().accumulate);
+                values
+                    .iter_mut()
+                    .zip(before.iter().flat_map(|before| before.values()))
+                    .for_each(|(sum, old)| *sum += old);
+                store(problem, tensors, role, values.into_iter())?;
+            }
+            Ok(())
         }
         Operation::Merge => {
             let rows = merge(problem, tensors)?;

@@ -9,9 +9,8 @@
 #include "shared/results.wgsl"
 #include "shared/softmax.wgsl"
 #include "core/team.wgsl"
+#from "core/macros.wgsl" import adder, load_rows, multiplier
 
-#set sides = [("key", "k", key_runs), ("value", "v", value_runs)]
-const KEYS = {{ tile.keys }};
 // Weights are lifted away from underflow, or lowered if values near the top of their range overflow their sum.
 const LIFT = {{ "0.0" if dtype == "f16" else "16.0" }};
 const LOWERED = -40.0;
@@ -21,33 +20,10 @@ var<private> sums: array<array<vec4<f32>, {{ value_runs }}>, ROWS>;
 var<workgroup> overflowed: atomic<u32>;
 var<workgroup> agreed: u32;
 
-#for side, tensor, runs in sides
 #if staged
-#set turns = (tile.keys * runs * lanes + threads - 1) // threads
-var<workgroup> {{ side }}_tile: array<vec4<f32>, KEYS * {{ runs }} * LANES>;
-var<private> next_{{ side }}s: array<{{ tensor }}_Run, {{ turns }}>;
-
-fn fetch_{{ side }}s(item: Item, keys: Interval, tile: i32) {
-  const RUNS = {{ runs }}u * LANES;
-  #for turn in range(turns)
-  #set at = "(u32(thread) + " ~ turn * threads ~ "u)"
-  next_{{ side }}s[{{ turn }}] = fetch_{{ side }}(item, place_of(item, keys, tile * KEYS + i32({{ at }} / RUNS)), i32({{ at }} % RUNS * 4u));
-  #endfor
-}
-
-fn stage_{{ side }}s() {
-  #for turn in range(turns)
-  if ({{ "true" if (turn + 1) * threads <= tile.keys * runs * lanes else "thread < " ~ (tile.keys * runs * lanes - turn * threads) }}) {
-    {{ side }}_tile[thread + {{ turn * threads }}] = {{ tensor }}_widen(next_{{ side }}s[{{ turn }}]);
-  }
-  #endfor
-}
-
-// This thread's run of key n of the tile.
-fn {{ side }}_run(step: i32, n: i32, run: i32) -> vec4<f32> {
-  return {{ side }}_tile[((step + n) * {{ runs }} + run) * LANES + lane()];
-}
+#include "core/staging.wgsl"
 #else
+#for side, tensor, runs in [("key", "k", key_runs), ("value", "v", value_runs)]
 var<private> next_{{ side }}s: array<array<{{ tensor }}_Run, {{ runs }}>, 4>;
 
 fn fetch_{{ side }}s(item: Item, places: array<Place, 4>) {
@@ -61,22 +37,11 @@ fn fetch_{{ side }}s(item: Item, places: array<Place, 4>) {
 fn {{ side }}_run(step: i32, n: i32, run: i32) -> vec4<f32> {
   return {{ tensor }}_widen(next_{{ side }}s[n][run]);
 }
-#endif
 #endfor
+#endif
 
-// The own row's products with four keys.
-fn multiply_keys(step: i32) -> vec4<f32> {
-  var terms = Slots();
-  #for run in range(key_runs)
-  #for n in range(4)
-  let key_{{ n }}_{{ run }} = key_run(step, {{ n }}, {{ run }});
-  #for s in range(rows)
-  terms[{{ s }}][{{ n }}] = add_dot(terms[{{ s }}][{{ n }}], queries[{{ s }}][{{ run }}], key_{{ n }}_{{ run }});
-  #endfor
-  #endfor
-  #endfor
-  return gather_own(terms);
-}
+{{ multiplier("multiply_keys", "queries", "key", key_runs) }}
+{{ adder("add_weighted", "sums", "value", value_runs) }}
 
 // Takes four keys into the own row's softmax, and their values into every row's sum.
 fn add_values(step: i32, state: ptr<function, State>, query: Query, products: vec4<f32>, first: i32, visible: vec4<bool>, lift: f32) {
@@ -92,14 +57,7 @@ fn add_values(step: i32, state: ptr<function, State>, query: Query, products: ve
     #endfor
     #endfor
   }
-  #for n in range(4)
-  #for run in range(value_runs)
-  let value_{{ n }}_{{ run }} = value_run(step, {{ n }}, {{ run }});
-  #for s in range(rows)
-  sums[{{ s }}][{{ run }}] = fma(vec4(weights.values[{{ s }}][{{ n }}]), value_{{ n }}_{{ run }}, sums[{{ s }}][{{ run }}]);
-  #endfor
-  #endfor
-  #endfor
+  add_weighted(step, weights.values);
 }
 
 #if staged
@@ -208,12 +166,7 @@ fn main(id: Invocation) {
   var state = EMPTY;
   var lift = LIFT;
   if (!is_empty(keys)) {
-    #for s in range(rows)
-    let row_{{ s }} = row_of(item, slot_row({{ s }}));
-    #for run in range(key_runs)
-    queries[{{ s }}][{{ run }}] = q_load(q_row(item.sequence, item.token + row_{{ s }}.step, row_{{ s }}.head), run_column({{ run }}), HEAD_DIM);
-    #endfor
-    #endfor
+    {{ load_rows("queries", "q", key_runs, "HEAD_DIM") }}
     let query = query_of(item, keys, slot_row(0));
     #if dtype == "f16"
     state = attend(item, keys, query, lift);

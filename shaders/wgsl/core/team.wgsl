@@ -5,6 +5,7 @@
 // Neighbouring threads belong to different teams (PAIRED of them), which halves the cost of their shared reads.
 
 const ROWS = {{ rows }};
+const KEYS = {{ tile.keys }};
 const LANES = {{ lanes }};
 const PAIRED = {{ paired }};
 

@@ -12,7 +12,8 @@
 #include "shared/results.wgsl"
 #include "shared/softmax.wgsl"
 #include "matrix/memory.wgsl"
-#from "matrix/macros.wgsl" import repeat, round_blocks, run_array
+#include "matrix/staging.wgsl"
+#from "matrix/macros.wgsl" import adder, loader, multiplier, repeat, round_blocks
 
 #set blocks, step_blocks, steps = rows // matrix, tile.step // matrix, tile.keys // tile.step
 #set depth, width = (head_dim + matrix - 1) // matrix, (value_dim + matrix - 1) // matrix
@@ -28,118 +29,14 @@ const ALL_STEPS = {{ 2 ** steps - 1 }}u;
 var<private> queries: array<array<Left, {{ depth }}>, {{ blocks }}>;
 var<private> products: array<array<Sums, {{ step_blocks }}>, {{ blocks }}>;
 var<private> sums: array<array<Sums, {{ width }}>, {{ blocks }}>;
-// The largest magnitudes that this thread has converted: among queries and keys, and among values.
-var<private> key_peak: vec2<f16>;
-var<private> value_peak: vec2<f16>;
 // The last even and odd tiles in which some lane left a step undone, and whether the item is declined. Threads that
 // write one of them together write the same value.
 var<workgroup> notes: array<i32, 4>;
 const DECLINED = 2;
 
-fn to_f16(bits: vec2<u32>, peak: ptr<private, vec2<f16>>) -> vec4<f16> {
-  #if bf16
-  let values = vec4<f16>(vec4(unpack_bf16(bits.x), unpack_bf16(bits.y)));
-  *peak = max(*peak, max(abs(values.xy), abs(values.zw)));
-  return values;
-  #else
-  return bitcast<vec4<f16>>(bits);
-  #endif
-}
-
-// A row of the staged tile is a key, then its value.
-#set key_chunks, value_chunks = depth * matrix // 8, width * matrix // 8
-const TILE_PITCH = 2 * ({{ key_chunks + value_chunks }} | 1);
-{{ run_array("staged", "f16", "KEYS * TILE_PITCH") }}
-
-#for side, chunks, start in [("key", key_chunks, 0), ("value", value_chunks, 2 * key_chunks)]
-#set turns = (tile.keys * chunks + threads - 1) // threads
-var<private> next_{{ side }}s: array<vec4<u32>, {{ turns }}>;
-
-fn fetch_{{ side }}s(item: Item, keys: Interval, tile: i32) {
-  #call repeat("turn", turns)
-    let chunk = u32(thread + turn * THREADS);
-    let place = place_of(item, keys, tile * KEYS + i32(chunk / {{ chunks }}u));
-    next_{{ side }}s[turn] = fetch_{{ side }}(item, place, i32(chunk % {{ chunks }}u) * 8);
-  #endcall
-}
-
-fn stage_{{ side }}s() {
-  #call repeat("turn", turns)
-    let chunk = u32(thread + turn * THREADS);
-    if ((turn + 1) * THREADS <= KEYS * {{ chunks }} || chunk < KEYS * {{ chunks }}) {
-      let at = i32(chunk / {{ chunks }}u) * TILE_PITCH + {{ start }} + i32(chunk % {{ chunks }}u) * 2;
-      staged_put(at, to_f16(next_{{ side }}s[turn].xy, &{{ side }}_peak));
-      staged_put(at + 1, to_f16(next_{{ side }}s[turn].zw, &{{ side }}_peak));
-    }
-  #endcall
-}
-
-// Block n of a step's keys and block j of their elements; transposed for keys.
-fn {{ side }}_block(step: i32, n: i32, j: i32) -> Right {
-  let at = (step * STEP + n * SIDE) * TILE_PITCH + {{ start }} + j * SIDE / 4;
-  return coopLoad{{ "T" if side == "value" else "" }}<Right>(&staged.entries[at * RUN], u32(TILE_PITCH * RUN));
-}
-#endfor
-
-// Q enters through the scratch area, STEP columns a round.
-fn load_queries(item: Item) {
-  const CHUNKS = STEP / 8;
-  #set turns, rounds = rows * tile.step // 8 // lanes, (depth + step_blocks - 1) // step_blocks
-  var chunks: array<array<vec4<u32>, {{ turns }}>, {{ rounds }}>;
-  #call repeat("turn", turns)
-    let row = row_of(item, subgroup * ROWS + div(lane + turn * LANES, CHUNKS));
-    #call repeat("round", rounds)
-      let column = round * STEP + (lane & (CHUNKS - 1)) * 8;
-      chunks[round][turn] = q_fetch(q_row(item.sequence, item.token + row.step, row.head), column, HEAD_DIM);
-    #endcall
-  #endcall
-  #call repeat("round", rounds)
-    #call repeat("turn", turns)
-      let at = scratch_at(div(lane + turn * LANES, CHUNKS), (lane & (CHUNKS - 1)) * 2);
-      incoming_put(at, to_f16(chunks[round][turn].xy, &key_peak));
-      incoming_put(at + 1, to_f16(chunks[round][turn].zw, &key_peak));
-    #endcall
-    subgroupBarrier();
-    {{ round_blocks(depth, "queries[i][column] = get_left(i, j);") }}
-    subgroupBarrier();
-  #endcall
-}
-
-fn multiply_keys(step: i32) {
-  #call repeat("n", step_blocks)
-    #for i in range(blocks)
-    products[{{ i }}][n] = Sums();
-    #endfor
-    #call repeat("j", depth)
-      let block = key_block(step, n, j);
-      #for i in range(blocks)
-      products[{{ i }}][n] = coopMultiplyAdd(queries[{{ i }}][j], block, products[{{ i }}][n]);
-      #endfor
-    #endcall
-  #endcall
-}
-
-fn send_products() {
-  #call repeat("n", step_blocks)
-    #for i in range(blocks)
-    put_sums({{ i }}, n, products[{{ i }}][n]);
-    #endfor
-  #endcall
-}
-
-fn add_values(step: i32) {
-  #call repeat("n", step_blocks)
-    #for i in range(blocks)
-    let weights_{{ i }} = get_left({{ i }}, n);
-    #endfor
-    #call repeat("j", width)
-      let block = value_block(step, n, j);
-      #for i in range(blocks)
-      sums[{{ i }}][j] = coopMultiplyAdd(weights_{{ i }}, block, sums[{{ i }}][j]);
-      #endfor
-    #endcall
-  #endcall
-}
+{{ loader("load_queries", "queries", "q", "HEAD_DIM", depth, "key_peak", "1.0") }}
+{{ multiplier("multiply_keys", "queries", "key", depth) }}
+{{ adder("add_values", "sums", "value", width, "j", 0) }}
 
 // O passes through the scratch area STEP columns a round.
 #set rounds = (width + step_blocks - 1) // step_blocks
@@ -164,13 +61,11 @@ fn try_tile(query: Query, state: ptr<function, State>, first_key: i32) -> u32 {
   var undone = 0u;
   #set ahead = tile.stages == 2
   #if ahead
-  multiply_keys(0);
-  send_products();
+  multiply_keys(0, 0);
   #endif
   #call repeat("step", steps)
     #if not ahead
-    multiply_keys(step);
-    send_products();
+    multiply_keys(step, 0);
     #endif
     subgroupBarrier();
     #for n in range(own_runs)
@@ -178,7 +73,7 @@ fn try_tile(query: Query, state: ptr<function, State>, first_key: i32) -> u32 {
     #endfor
     #if ahead
     if (step + 1 < {{ steps }}) {
-      multiply_keys(step + 1);
+      multiply_keys_ahead(step + 1);
     }
     #endif
     #for n in range(own_runs)
@@ -200,7 +95,7 @@ fn try_tile(query: Query, state: ptr<function, State>, first_key: i32) -> u32 {
     subgroupBarrier();
     #if ahead
     if (step + 1 < {{ steps }}) {
-      send_products();
+      multiply_keys_send(0);
     }
     #endif
     add_values(step);
@@ -212,8 +107,7 @@ fn try_tile(query: Query, state: ptr<function, State>, first_key: i32) -> u32 {
 fn finish_tile(item: Item, keys: Interval, query: Query, state: ptr<function, State>, first_key: i32, undone: u32) {
   let last_step = min(div(keys.end - 1 - first_key, STEP), {{ steps - 1 }});
   for (var step = last_step; step >= div(max(keys.begin - first_key, 0), STEP); step--) {
-    multiply_keys(step);
-    send_products();
+    multiply_keys(step, 0);
     subgroupBarrier();
     let wanted = Interval(query.keys.begin, select(0, query.keys.end, ((undone >> u32(step)) & 1u) != 0u));
     #for n in range(own_runs)
@@ -256,8 +150,8 @@ fn attend(item: Item, keys: Interval) -> State {
   loop {
     var undone = ALL_STEPS;
     loop {
-      stage_keys();
-      stage_values();
+      stage_keys(1.0);
+      stage_values(1.0);
       workgroupBarrier();
       fetch_keys(item, keys, tile - 1);
       fetch_values(item, keys, tile - 1);

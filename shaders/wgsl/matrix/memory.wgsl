@@ -18,7 +18,9 @@ alias Sums = coop_mat{{ matrix }}x{{ matrix }}<f32, C>;
 
 // Array entries in a run of four elements.
 const RUN = {{ 4 if scalar_arrays else 1 }};
-const SCRATCH_PITCH = ROWS / SIDE * STEP / 4 + 2;
+// The backward pass has two matrices in each scratch area, the second this many runs to the right of the first.
+const AREA = ROWS / SIDE * STEP / 4;
+const SCRATCH_PITCH = {{ 2 if slices else 1 }} * AREA + 2;
 
 var<private> thread: i32;
 var<private> subgroup: i32;

@@ -76,7 +76,7 @@ fn row_of(item: Item, r: i32) -> Row {
   let counted = item.member + min(r, item.rows - 1);
   // Exact for every group that a problem can have, and far cheaper than dividing integers.
   let step = i32((f32(counted) + 0.5) / f32(p.group));
-  return Row(step, item.head * p.heads_per_kv + p.first_member + counted - step * p.group);
+  return Row(step, item.head{{ "" if transposed else " * p.heads_per_kv + p.first_member + counted - step * p.group" }});
 }
 
 fn position_of(item: Item, r: i32) -> i32 {

@@ -22,7 +22,13 @@ fn with_rows(whole: Item, wanted: Interval) -> Item {
 
 // Tile t of an item that stands for a whole sequence, with its part of the keys that the tile sees.
 fn take_tile(whole: Item, t: i32) -> Item {
-  var item = with_rows(whole, tile_rows(whole.rows, t));
+  #if transposed
+  // Here it is the first rows that see the most.
+  let rows = Interval(t * p.tile_rows, (t + 1) * p.tile_rows);
+  #else
+  let rows = tile_rows(whole.rows, t);
+  #endif
+  var item = with_rows(whole, rows);
   item.slot = whole.slot;
   item.slot_step = item.rows;
   let last = item.position + div(item.member + item.rows - 1, p.group);

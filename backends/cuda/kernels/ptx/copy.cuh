@@ -1,4 +1,4 @@
-// Moving 16 bytes at a time into and out of shared memory, by its 32-bit addresses.
+// Moving data into and out of shared memory, by its 32-bit addresses.
 #pragma once
 #include "ptx/scalar.cuh"
 
@@ -19,6 +19,10 @@ DEVICE void copy_async(u32 to, const void* from, bool real) {
   }
 }
 
+DEVICE void copy_word_async(u32 to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most PENDING of this thread's committed groups are unfinished.
@@ -28,6 +32,12 @@ DEVICE void await_copies() {
 }
 
 DEVICE void store_shared(u32 to, u32 word) { asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word) : "memory"); }
+
+DEVICE float2 load_shared_pair(u32 from) {
+  float2 v;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(v.x), "=f"(v.y) : "r"(from) : "memory");
+  return v;
+}
 
 DEVICE uint4 load_shared(u32 from) {
   uint4 v;

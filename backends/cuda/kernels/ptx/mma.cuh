@@ -19,6 +19,13 @@ DEVICE void load_matrices_transposed(u32 (&m)[4], u32 row) {
                : "memory");
 }
 
+// Needs sm_90.
+DEVICE void store_matrices(u32 row, const u32 (&m)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(m[0]), "r"(m[1]),
+               "r"(m[2]), "r"(m[3])
+               : "memory");
+}
+
 // c (16x8) += a (16x16) * b (16x8)
 DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT "." ELEMENT

@@ -2,18 +2,6 @@
 #include "shared/rows.cuh"
 #include "shared/status.cuh"
 
-// The record of the sequence that a token belongs to. `start` is the member that holds a record's first token.
-DEVICE const Record& record_of(const Params& p, const View& records, const Quad& quad, int Record::*start) {
-  if (!p.packed) return records.at<Record>(quad.batch + 1);
-  int low = 0, high = p.batch + 1;
-  while (low < high) {
-    const int middle = (low + high + 1) / 2;
-    if (records.at<Record>(middle).*start <= quad.token) low = middle;
-    else high = middle - 1;
-  }
-  return records.at<Record>(low);
-}
-
 KERNEL(HELPER_THREADS)
 run(const Params p, const View source, const View sink, const View cos, const View sin, const View records,
     const View pages, const View status) {

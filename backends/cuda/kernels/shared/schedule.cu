@@ -70,8 +70,8 @@ DEVICE void read_lengths(const Params& p, const Lengths& lengths, Record* record
       auto moved = [&](const View& boundaries, Interval rows) {
         return (r > 0 && rows.begin != boundaries.at(r - 1)) || (r <= p.batch && rows.end != boundaries.at(r));
       };
-      if (real && lengths.cu_k && moved(cu_k, keys)) fault = IN_CU_SEQLENS_K;
-      if (moved(cu_q, queries)) fault = IN_CU_SEQLENS_Q;
+      if ((real || TRANSPOSED) && lengths.cu_k && moved(cu_k, keys)) fault = TRANSPOSED ? IN_CU_SEQLENS_Q : IN_CU_SEQLENS_K;
+      if (moved(cu_q, queries)) fault = TRANSPOSED ? IN_CU_SEQLENS_K : IN_CU_SEQLENS_Q;
     }
     const Record bare = {clamp(r - 1, 0, max(p.batch - 1, 0)), queries.begin, queries.end - queries.begin};
     Record record = bare;

@@ -49,6 +49,30 @@ struct Factors {
       UNROLL for (int r = 0; r < LANE_ROWS; r++) at[n / 2][r / 2][n % 2 * 2 + r % 2] = pack(sums(r, 2 * n), sums(r, 2 * n + 1));
     }
   }
+
+  // The element that `round` made of sums(r, n).
+  DEVICE float element(int r, int n) const {
+    const u32 word = at[n / 4][r / 2][n / 2 % 2 * 2 + r % 2];
+    return BF16 ? __uint_as_float(n % 2 ? word & 0xffff0000 : word << 16) : widen(word >> n % 2 * 16, false);
+  }
+
+  // To and from the first rows of a tile.
+  template <class Tile>
+  DEVICE void load(Tile tile) {
+    UNROLL for (int n = 0; n < COLUMNS / 16 * BLOCKS; n++) load_matrices(at[n / BLOCKS][n % BLOCKS], tile.template block<false>(n % BLOCKS, n / BLOCKS));
+  }
+
+  template <class Tile>
+  DEVICE void store(Tile tile) const {
+    UNROLL for (int n = 0; n < COLUMNS / 16 * BLOCKS; n++) {
+      const int i = n % BLOCKS, j = n / BLOCKS;
+#if __CUDA_ARCH__ >= 900
+      store_matrices(tile.template block<false>(i, j), at[j][i]);
+#else
+      UNROLL for (int m = 0; m < 4; m++) store_shared(tile.chunk(16 * i + m % 2 * 8 + lane() / 4, 2 * j + m / 2) + lane() % 4 * 4, at[j][i][m]);
+#endif
+    }
+  }
 };
 
 // ROWS rows of DIM elements, in panels of 64 columns. A panel's row is eight chunks of 16 bytes, and chunk c of row r
@@ -96,7 +120,7 @@ struct SharedTile {
 
   // What a lane points at to load the 16x16 block (i, j), taking its quarters down then across, or the other way.
   template <bool ACROSS_FIRST>
-  DEVICE u32 block(int i, int j) const {
+  DEVICE u32 block(u32 i, u32 j) const {
     const u32 row = ACROSS_FIRST ? lane() % 8 + lane() / 16 * 8 : lane() % 16;
     const u32 c = ACROSS_FIRST ? lane() / 8 % 2 : lane() / 16;
     return start + ((row * 128 + (c ^ row) % 8 * 16) ^ (j % 4 * 32)) + j / 4 * (ROWS * 128) + i * 16 * 128;
@@ -164,8 +188,10 @@ DEVICE void store_floats(Sums<WIDTH>& sums, int rows, Address address) {
     float* to = reinterpret_cast<float*>(address(sums.row(r)));
     UNROLL for (int n = 0; n < sums.PER_ROW; n += 1 + PAIRS) {
       if (DIM < WIDTH && sums.column(n) >= DIM) continue;
-      if (PAIRS) *reinterpret_cast<float2*>(to + sums.column(n)) = {sums(r, n), sums(r, n + 1)};
-      else to[sums.column(n)] = sums(r, n);
+      float* at = to + sums.column(n);
+      UNROLL for (int e = 0; ACCUMULATE && e <= PAIRS; e++) sums(r, n + e) += at[e];
+      if (PAIRS) *reinterpret_cast<float2*>(at) = {sums(r, n), sums(r, n + 1)};
+      else *at = sums(r, n);
     }
   }
 }

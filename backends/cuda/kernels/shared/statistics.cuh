@@ -1,0 +1,21 @@
+// What the backward pass keeps for each query and head, head by head.
+#pragma once
+#include "shared/view.cuh"
+
+struct __align__(16) Statistics {
+  float lse;
+  // dout·out - dlse
+  float delta;
+  // The largest magnitude in the row of dout and in dlse.
+  float peak;
+  // In deterministic mode, for the first row of a tile: the key up to which its dQ has been added.
+  int turn;
+};
+
+// A row of dQ's f32 sums. Each 16 columns are in the order in which a warp's lanes hold them.
+constexpr int SUMS_WIDTH = ceil_div(HEAD_DIM, 16) * 16;
+
+DEVICE i64 query_index(const Params& p, int sequence, int token, int head) {
+  const i64 queries = TRANSPOSED ? p.keys : p.queries;
+  return (p.packed ? head : i64(head) * p.batch + sequence) * queries + token;
+}
