@@ -51,8 +51,8 @@ impl Device {
         backend.capture(move |stream| calls.iter().try_for_each(|(plan, tensors)| plan.launch(stage, tensors, stream)))
     }
 
-    /// Times calls. They go into one CUDA graph or wgpu compute pass, and after a rest of 0.1 s the median of nine
-    /// replays counts. They should share their results, so that each waits for the last.
+    /// Times calls. They go into one CUDA graph or wgpu compute pass, and after a rest of 0.1 s (and on wgpu 0.2 s of
+    /// replays that raise the clock) the median of nine replays counts. They should share their results, so that each waits for the last.
     pub fn time(&self, stage: Stage, calls: &[Call]) -> Result<Timing> {
         self.check_calls(stage, calls)?;
         let eager = |rounds: usize| {
@@ -77,11 +77,11 @@ impl Device {
                     let mut pass = encoder.begin_compute_pass(&Default::default());
                     calls.iter().try_for_each(|(plan, tensors)| plan.encode(stage, tensors, &mut pass))
                 };
+                std::thread::sleep(REST);
                 let start = Instant::now();
                 while start.elapsed() < WAKE {
-                    pollster::block_on(backend.time(1, record))?;
+                    pollster::block_on(backend.time(3, record))?;
                 }
-                std::thread::sleep(REST);
                 pollster::block_on(backend.time(REPLAYS, record))?
             }
             Kind::Reference => vec![whole],

@@ -41,9 +41,8 @@ impl Tile {
 
     /// Whether every field is in the range that any family could take.
     pub fn is_plausible(&self) -> bool {
-        [self.row_groups, self.group_rows, self.key_groups, self.keys, self.stages, self.step, self.resident]
-            .iter()
-            .all(|field| (1..=256).contains(field))
+        let Tile { row_groups, group_rows, key_groups, keys, stages, step, resident } = *self;
+        [row_groups, group_rows, key_groups, keys, stages, step, resident].iter().all(|field| (1..=256).contains(field))
     }
 }
 

@@ -25,8 +25,8 @@ pub struct Abilities {
     /// Whether the driver runs on the CPU. Mesa's needs minutes to compile unrolled matrix products, and takes
     /// subgroup barriers for workgroup ones, so that all subgroups have to pass the same ones.
     pub software: bool,
-    /// Whether the params fit in immediate data, which reaches a kernel sooner than a uniform buffer.
-    pub immediates: bool,
+    /// Whether a kernel can have a ninth storage buffer, and one that is coherent across workgroups.
+    pub coherent: bool,
     /// Whether a browser compiles the shaders.
     pub browser: bool,
 }

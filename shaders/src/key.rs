@@ -29,8 +29,7 @@ pub struct Key {
     /// The family that the shader belongs to. Kernels without a tile are all `core`.
     pub family: Family,
     pub(crate) variant: Variant,
-    /// What it may use.
-    pub abilities: Abilities,
+    pub(crate) abilities: Abilities,
     /// Its storage buffers.
     pub bindings: Vec<Binding>,
 }
@@ -40,7 +39,7 @@ impl Key {
     pub fn new(launch: &Launch, family: Family, abilities: Abilities) -> Self {
         let (kernel, variant) = (launch.kernel, launch.variant);
         let tiled = variant.tile != Tile::default();
-        let family = if tiled && !variant.redo { family } else { Family::Core };
+        let family = if tiled && !variant.plain { family } else { Family::Core };
         let binding = |(index, operand): (usize, &Operand)| {
             let Operand { name, dtype, writable, wide, .. } = *operand;
             let feeds_matrices = family == Family::Matrix && ["q", "dout", "k", "v"].contains(&name);
@@ -50,7 +49,7 @@ impl Key {
                 "records" => "Record",
                 "items" => "Item",
                 "workspace" | "statistics" => "vec4<u32>",
-                "status" => "atomic<u32>",
+                "status" | "arrivals" => "atomic<u32>",
                 _ if dtype == DType::I32 => "i32",
                 _ if vectors && run as usize * dtype.size() == 8 => "vec2<u32>",
                 _ if vectors => "vec4<u32>",

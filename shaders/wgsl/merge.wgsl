@@ -5,14 +5,11 @@
 #include "shared/prelude.wgsl"
 #include "shared/item.wgsl"
 #include "shared/results.wgsl"
+#set ahead = 4
+#include "shared/partial.wgsl"
 
 const TEAMS = THREADS / 8;
 const ROW_UNITS = (VALUE_DIM + 31) / 32;
-
-struct Partial {
-  out: vec4<f32>,
-  state: State,
-}
 
 var<workgroup> exchange: array<Partial, THREADS>;
 
@@ -20,27 +17,6 @@ fn joined(a: Partial, b: Partial) -> Partial {
   var state = a.state;
   let shares = merge(&state, b.state);
   return Partial(a.out * shares.x + b.out * shares.y, state);
-}
-
-// Joins every `ways`-th part from `way` on, whose slots lie `step` apart.
-fn take(before: Partial, slot: i32, step: i32, parts: i32, way: i32, ways: i32, column: i32) -> Partial {
-  var sum = before;
-  for (var part = way; part < parts; part += 4 * ways) {
-    #for n in range(4)
-    let at{{ n }} = u32(slot + min(part + {{ n }} * ways, parts - 1) * step);
-    let state{{ n }} = bitcast<vec4<f32>>(workspace[p.states_at + at{{ n }}]);
-    let out{{ n }} = bitcast<vec4<f32>>(workspace[p.partials_at + at{{ n }} * PARTIAL_RUNS + u32(column) / 4u]);
-    #endfor
-    let tops = vec4({% for n in range(4) %}state{{ n }}.x, {% endfor %});
-    let top = max(max(sum.state.top, max(tops.x, tops.y)), max(tops.z, tops.w));
-    let all = vec4({% for n in range(4) %}state{{ n }}.y, {% endfor %}) * exp2((tops - top) * LOG2_E);
-    let theirs = select(vec4(0.0), all, (part + vec4(0, 1, 2, 3) * ways) < vec4(parts));
-    let own = sum.state.sum * exp2((sum.state.top - top) * LOG2_E);
-    let state = State(top, own + theirs.x + theirs.y + theirs.z + theirs.w);
-    let shares = theirs * reciprocal(state.sum);
-    sum = Partial(sum.out * (own * reciprocal(state.sum)){% for n in range(4) %} + out{{ n }} * shares[{{ n }}]{% endfor %}, state);
-  }
-  return sum;
 }
 
 @compute @workgroup_size(THREADS)
@@ -87,7 +63,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
       }
     }
     if (live && way == 0) {
-      out_store(out_row_of(item, r), column, VALUE_DIM, sum.out * finish_row(item, r, sum.state, column == 0));
+      finish_partial(item, r, column, sum);
     }
     workgroupBarrier();
   }

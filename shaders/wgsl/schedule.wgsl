@@ -142,7 +142,8 @@ fn find_prefixes() {
 }
 
 fn row_tiles(record: Record) -> i32 {
-  return ceil_div(record.tokens * p.group, p.tile_rows);
+  let rows = record.tokens * {{ "1" if transposed else "p.heads_per_kv" }};
+  return select(0, ceil_div(record.tokens * p.group, p.tile_rows), p.least_rows <= rows && rows <= p.most_rows);
 }
 
 // The most tiles of keys that one tile of rows visits.
@@ -188,7 +189,7 @@ fn divide(count: i32) -> vec4<i32> {
     records[r].flags |= select(0u, MERGED, merged);
     set_counts_before(r, counts);
     let tiles = row_tiles(record);
-    counts += parts * select(select(vec4(0, 0, tiles, 0), vec4(0, tiles, 0, 0), rows > LIGHT_ROWS), vec4(tiles, 0, 0, rows), merged);
+    counts += parts * select(select(vec4(0, 0, tiles, 0), vec4(0, tiles, 0, 0), rows > LIGHT_ROWS), vec4(tiles, 0, 0, rows * sign(tiles)), merged);
   }
   let offsets = scan(counts, false);
   for (var r = run.begin; r < run.end; r++) {
@@ -256,6 +257,12 @@ fn main(@builtin(local_invocation_index) index: u32) {
   storageBarrier();
   let all = divide(count);
   storageBarrier();
+  #if "arrivals" in has
+  // The counters by which a tile's parts find out which of them finished last.
+  for (var n = thread; n < all.x * p.heads; n += THREADS) {
+    atomicStore(&arrivals[2 * n], 0u);
+  }
+  #endif
   for (var n = thread; n < p.capacity; n += THREADS) {
     items[n] = list_item(count, all, n);
   }

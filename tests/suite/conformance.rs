@@ -79,7 +79,7 @@ fn the_other_vendors_tiles_and_metals_scalar_arrays_work() {
 #[test]
 fn calls_larger_than_a_binding_or_a_grid_are_cut_up() {
     let small = |descriptor: &mut wgpu::DeviceDescriptor| {
-        descriptor.required_limits.max_storage_buffer_binding_size = 128 << 10;
+        descriptor.required_limits.max_storage_buffer_binding_size = 192 << 10;
         descriptor.required_limits.max_compute_workgroups_per_dimension = 24;
     };
     let names = [
@@ -87,8 +87,8 @@ fn calls_larger_than_a_binding_or_a_grid_are_cut_up() {
         "stored/gpt2",
         "stored/paged-decode",
         "150-heads",
-        "many-full-tiles-of-64",
-        "many-full-tiles-of-128",
+        "shapes/many-full-tiles-of-64",
+        "shapes/many-full-tiles-of-128",
         "cuts/",
         "heads-before",
         "on-pages-of-3",

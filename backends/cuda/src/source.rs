@@ -34,10 +34,11 @@ pub(crate) const FILES: &[(&str, &str)] = files![
     "shared/status.cuh",
     "shared/view.cuh",
     "sm80/backward.cu",
+    "sm80/decode.cu",
     "sm80/forward.cu",
-    "sm80/narrow.cuh",
     "sm80/softmax.cuh",
     "sm80/tile.cuh",
+    "sm80/warp.cuh",
 ];
 
 /// Everything that a compiled kernel depends on, but for the architecture.
@@ -114,6 +115,7 @@ impl Key {
         match self.kernel {
             Kernel::Pages => "shared/pages.cu",
             Kernel::Schedule => "shared/schedule.cu",
+            Kernel::Attend if self.variant.tile.key_groups > 1 => "sm80/decode.cu",
             Kernel::Attend => "sm80/forward.cu",
             Kernel::Gradient => "sm80/backward.cu",
             Kernel::Delta => "shared/delta.cu",

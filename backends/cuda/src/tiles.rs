@@ -69,11 +69,33 @@ pub(crate) fn shared_bytes(backward: bool, tile: Tile, head_dim: u32, value_dim:
         let scores = tile.keys.div_ceil(64) * 128;
         return tile.rows() * (key_row + value_row + 2 * scores) + 2 * tile.keys * (key_row + value_row + 8);
     }
-    // The ring and the queries, or what the last steps reuse them for.
-    let streaming = tile.rows() * key_row + tile.stages * tile.keys * (key_row + value_row);
-    let joining =
-        if tile.key_groups > 1 { tile.key_groups } else { 0 } * tile.rows() * 4 * (value_dim.next_multiple_of(16) + 8);
-    streaming.max(joining).max(tile.rows() * value_row)
+    // The rings and the queries, or what the output reuses them for.
+    (tile.rows() * key_row + tile.stages * tile.keys * (key_row + value_row)).max(tile.rows() * value_row)
+}
+
+/// Whether the kernels can be compiled for a tile.
+fn is_valid(backward: bool, tile: Tile) -> bool {
+    let Tile { row_groups, group_rows, key_groups, keys, stages, step, .. } = tile;
+    if !tile.is_plausible() || row_groups * key_groups > 30 || stages < 2 || step % 16 != 0 {
+        return false;
+    }
+    let sweeps = |keys: u32| keys % 16 == 0 && keys <= 128 && keys % step.min(keys) == 0;
+    match key_groups {
+        _ if backward => {
+            key_groups == 2
+                && group_rows % 16 == 0
+                && sweeps(keys)
+                && keys.is_power_of_two()
+                && 2 * row_groups % keys.div_ceil(32) == 0
+        }
+        1 => group_rows % 16 == 0 && sweeps(keys),
+        _ => {
+            row_groups == 1
+                && [8, 16].contains(&group_rows)
+                && keys % (16 * key_groups) == 0
+                && sweeps(keys / key_groups)
+        }
+    }
 }
 
 impl Gpu {
@@ -115,7 +137,8 @@ impl Gpu {
                 family: Family::Mma,
                 tile,
                 redo: None,
-                merges: tile.key_groups > 1 && problem.operation() == Operation::Forward,
+                light: None,
+                merges: u32::MAX,
                 slices: None,
                 processors: self.processors,
                 limits,
@@ -139,26 +162,9 @@ impl Gpu {
         let backward = problem.operation() == Operation::Backward;
         let bytes = |tile: Tile| shared_bytes(backward, tile, head_dim, value_dim);
         if let Some(tile) = problem.options().tile {
-            let key_shares = if backward { 1 } else { tile.key_groups.max(1) };
-            let warp_keys = tile.keys / key_shares;
-            let valid = tile.is_plausible()
-                && tile.row_groups * tile.key_groups <= 32
-                && tile.stages >= 2
-                && warp_keys <= 128
-                && tile.keys == warp_keys * key_shares
-                && (!backward
-                    || tile.key_groups == 2
-                        && tile.row_groups < 16
-                        && tile.group_rows > 8
-                        && tile.keys.is_power_of_two()
-                        && 2 * tile.row_groups % tile.keys.div_ceil(32) == 0)
-                && [warp_keys, tile.step].iter().all(|length| length % 16 == 0)
-                && (tile.group_rows % 16 == 0 || tile.rows() == 8 && tile.group_rows == 8 && tile.key_groups > 1)
-                && warp_keys % tile.step.min(warp_keys) == 0
-                && bytes(tile) <= self.shared_bytes;
-            return valid
-                .then_some(tile)
-                .ok_or_else(|| Error::invalid("tile", tile, "whole warps of 16x16 blocks that fit shared memory"));
+            let valid = is_valid(backward, tile) && bytes(tile) <= self.shared_bytes;
+            let expected = "one that the `mma` kernels can have, and that fits shared memory";
+            return valid.then_some(tile).ok_or_else(|| Error::invalid("tile", tile, expected));
         }
         let mut demand = Demand::of(problem);
         // A problem so small that only latency counts is spread as thinly as it can be.

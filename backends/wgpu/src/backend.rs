@@ -56,7 +56,7 @@ impl WgpuBackend {
             profile: Profile::of(adapter, device),
             pipelines: Mutex::default(),
             status: transfer::allocate(device, size_of::<Status>() as u64)?,
-            blanks: [transfer::allocate(device, 8 * ALIGNMENT)?, transfer::allocate(device, 8 * ALIGNMENT)?],
+            blanks: [transfer::allocate(device, 9 * ALIGNMENT)?, transfer::allocate(device, 9 * ALIGNMENT)?],
         };
         #[cfg(not(target_family = "wasm"))]
         let backend = crate::probe::prove(backend, &adapter.get_info())?;
@@ -179,9 +179,6 @@ fn dispatch(steps: &[Step], groups: &[wgpu::BindGroup], pass: &mut wgpu::Compute
     for (step, group) in steps.iter().zip(groups) {
         pass.set_pipeline(&step.pipeline.pipeline);
         pass.set_bind_group(0, group, &[]);
-        if step.pipeline.immediates {
-            pass.set_immediates(0, bytemuck::bytes_of(&step.params));
-        }
         pass.dispatch_workgroups(step.workgroups, 1, 1);
     }
 }

@@ -19,7 +19,6 @@ const UNIFORM_BYTES: u64 = ALIGNMENT + PARAMS_BYTES;
 pub(crate) struct Step {
     pub pipeline: Pipeline,
     pub workgroups: u32,
-    pub params: Params,
     /// Where its uniforms are in the plan's buffer.
     uniforms: u64,
     operands: Vec<Operand>,
@@ -54,13 +53,7 @@ impl Step {
         uniforms.resize(start + ALIGNMENT as usize, 0);
         uniforms.extend(bytemuck::bytes_of(&launch.params));
         uniforms.resize(start + UNIFORM_BYTES as usize, 0);
-        Step {
-            pipeline,
-            workgroups: launch.workgroups,
-            params: launch.params,
-            uniforms: start as u64,
-            operands: launch.operands,
-        }
+        Step { pipeline, workgroups: launch.workgroups, uniforms: start as u64, operands: launch.operands }
     }
 
     pub fn bind<'a>(

@@ -9,7 +9,6 @@ use crate::guard::guarded;
 pub(crate) struct Pipeline {
     pub layout: wgpu::BindGroupLayout,
     pub pipeline: wgpu::ComputePipeline,
-    pub immediates: bool,
 }
 
 impl Pipeline {
@@ -25,7 +24,6 @@ impl Pipeline {
         };
         let entries: Vec<_> =
             [wgpu::BufferBindingType::Uniform; 2].into_iter().chain(storage).zip(0..).map(entry).collect();
-        let immediate_size = u32::from(key.abilities.immediates) * size_of::<tilefold_core::plan::Params>() as u32;
         guarded(device, || {
             let descriptor = wgpu::ShaderModuleDescriptor { label, source };
             // SAFETY: the kernels bound their own accesses and loops. The host checks every layout against its buffer,
@@ -33,7 +31,8 @@ impl Pipeline {
             let module =
                 unsafe { device.create_shader_module_trusted(descriptor, wgpu::ShaderRuntimeChecks::unchecked()) };
             let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries: &entries });
-            let groups = wgpu::PipelineLayoutDescriptor { label, bind_group_layouts: &[Some(&layout)], immediate_size };
+            let groups =
+                wgpu::PipelineLayoutDescriptor { label, bind_group_layouts: &[Some(&layout)], immediate_size: 0 };
             let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
                 label,
                 layout: Some(&device.create_pipeline_layout(&groups)),
@@ -45,7 +44,7 @@ impl Pipeline {
                 },
                 cache: None,
             });
-            Ok(Pipeline { layout, pipeline, immediates: key.abilities.immediates })
+            Ok(Pipeline { layout, pipeline })
         })
     }
 }

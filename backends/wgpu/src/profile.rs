@@ -1,6 +1,5 @@
 //! Finding adapters, and what plans need to know of a device.
 
-use tilefold_core::plan::Params;
 use tilefold_core::{Error, Result};
 use tilefold_shaders::{Abilities, Subgroups};
 use wgpu::{AdapterInfo, CooperativeScalarType, DeviceType, Features};
@@ -47,7 +46,8 @@ pub async fn adapters() -> Result<Vec<wgpu::Adapter>> {
 pub fn device_descriptor(adapter: &wgpu::Adapter) -> wgpu::DeviceDescriptor<'static> {
     wgpu::DeviceDescriptor {
         label: Some("tilefold"),
-        required_features: adapter.features() & (MATRIX_FEATURES | Features::TIMESTAMP_QUERY | Features::IMMEDIATES),
+        required_features: adapter.features()
+            & (MATRIX_FEATURES | Features::TIMESTAMP_QUERY | Features::MEMORY_DECORATION_COHERENT),
         required_limits: adapter.limits(),
         // SAFETY: cooperative matrices are the one experimental feature, and are tried on a known problem before use.
         experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
@@ -95,9 +95,11 @@ impl Profile {
             matrix: matrix.filter(|&side| side <= least && least == most),
             scalar_arrays: metal,
             software: info.device_type == DeviceType::Cpu,
-            immediates: features.contains(Features::IMMEDIATES)
-                && device.limits().max_immediate_size as usize >= size_of::<Params>()
-                && std::env::var("NOIMM").is_err(),
+            // Metal's storage barrier orders memory only within a workgroup.
+            coherent: !metal
+                && features.contains(Features::MEMORY_DECORATION_COHERENT)
+                && device.limits().max_storage_buffers_per_shader_stage > 8
+                && std::env::var("NOFUSE").is_err(),
             browser: info.backend == wgpu::Backend::BrowserWebGpu,
         };
         let plain = Profile { many_registers: info.vendor == 0x10de, ..Profile::new(abilities, device.limits()) };

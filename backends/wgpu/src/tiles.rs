@@ -8,6 +8,8 @@ use crate::Profile;
 
 /// With at most this many rows, attention is bound by memory and the matrix unit has nothing to add.
 const FEW_ROWS: u64 = 8;
+/// With more parts than this, a merge is quicker in a dispatch of its own.
+const FUSED_PARTS: u32 = 72;
 /// How much faster than `core` a watchdog may assume `matrix` to be.
 const MATRIX_SPEED: f64 = 4.0;
 
@@ -157,6 +159,13 @@ impl Profile {
             demand: Demand { rows: tile.rows().into(), keys: 0, band: u64::MAX, units: u32::MAX.into() },
             ..request
         };
+        let decode = Request { demand: Demand { rows: shape.group() as u64, ..request.demand }, ..request };
+        let mixed = shape.packed
+            && shape.is_cached()
+            && shape.batch > 2
+            && !options.batch_invariant
+            && options.kernels != Some(Family::Matrix);
+        let light = decode.core().filter(|_| mixed && decode.has_few_rows() && !request.has_few_rows());
         let limits = Limits {
             // Kernels index elements with 32 bits.
             binding_bytes: self.limits.max_storage_buffer_binding_size.min(self.limits.max_buffer_size).min(1 << 32),
@@ -166,7 +175,16 @@ impl Profile {
         let redo = declines.then(|| exact.core().ok_or_else(no_tile)).transpose()?;
         Program::new(
             problem,
-            &Target { family, tile, redo, merges: false, slices: Some(slices), processors: self.processors, limits },
+            &Target {
+                family,
+                tile,
+                redo,
+                light,
+                merges: if self.abilities.coherent { FUSED_PARTS } else { 0 },
+                slices: Some(slices),
+                processors: self.processors,
+                limits,
+            },
         )
     }
 }

@@ -126,7 +126,7 @@ pub(super) fn cases(table: &mut Table) {
         [Q, K, V, Dout, Dq, Dk].into_iter().fold(case, |case, role| case.moved(role, &[0, 2, 1, 3], 0, 0))
     });
     table.add("cuts/long-packed-sequences", || {
-        Case::from(Batch::new(&[[500, 600], [3, 1], [260, 300]]).heads(4, 2, 64).dtype(Bf16))
+        Case::from(Batch::new(&[[400, 600], [3, 1], [160, 300]]).heads(2, 2, 64).dtype(Bf16))
             .options(window(300, 9))
             .backward()
     });

@@ -93,6 +93,9 @@ shared_struct! {
         waves: i32,
         /// The fewest tiles of keys that are worth a part.
         part_tiles: i32,
+        /// The list takes only sequences whose rows number between these two.
+        least_rows: i32,
+        most_rows: i32,
         /// Whether to look for shared prefixes.
         sharing: u32,
 
@@ -115,10 +118,8 @@ shared_struct! {
         pages_at: u32,
         states_at: u32,
         partials_at: u32,
-        /// One unit for each workgroup: whether it declined its tile, or the counters of a fused merge.
+        /// One unit for each workgroup: whether it declined its tile.
         flags_at: u32,
-        /// For each item of a fused kernel, the page of every 16th key of the first tile that it takes.
-        first_pages_at: u32,
     }
 }
 

@@ -143,6 +143,7 @@ impl<'a> Builder<'a> {
 }
 
 /// A kernel and its operands, before they are cut into launches.
+#[derive(Clone)]
 pub(super) struct Call {
     pub kernel: Kernel,
     pub variant: Variant,
@@ -204,6 +205,7 @@ fn params(problem: &Problem) -> Params {
         query_offset: options.offsets.query as i32,
         key_offset: options.offsets.key as i32,
         head_offset: options.offsets.head as i32,
+        most_rows: UNBOUNDED,
         invariant: options.batch_invariant.into(),
         new_tokens: if shape.is_cached() { length(Role::K, usize::from(!shape.packed)) } else { 0 },
         page_size: if paged { length(Role::KCache, 1) } else { 0 },

@@ -67,7 +67,7 @@ pub(super) fn attend(builder: &mut Builder) -> Result<()> {
     let variant = variant(builder);
     let views = [inputs, results.clone(), builder.whole(&[AlibiSlopes])].concat();
     let merge = Variant { value_dim: variant.value_dim, listed: variant.listed, ..Variant::default() };
-    let sweep = Sweep {
+    let mut sweep = Sweep {
         main: Call { kernel: Kernel::Attend, variant, views },
         redo: builder.target.redo,
         finish: Some(Call { kernel: Kernel::Merge, variant: merge, views: results }),
@@ -80,12 +80,19 @@ pub(super) fn attend(builder: &mut Builder) -> Result<()> {
         partial_width: shape.value_dim.next_multiple_of(8) as u64,
         pair_flops: 2 * (shape.head_dim + shape.value_dim) as u64,
     };
+    let light = builder.target.light.filter(|_| sweep.params.sharing == 0).map(|tile| {
+        let mut light = Sweep { redo: None, ..sweep.clone() };
+        light.main.variant = Variant { tile, plain: true, ..variant };
+        (light.params.most_rows, sweep.params.least_rows) = (tile.rows() as i32, tile.rows() as i32 + 1);
+        light
+    });
     let schedule = sweep.schedule(builder)?;
+    let light = light.map(|light| Sweep { start: builder.reserved().end, ..light }.schedule(builder)).transpose()?;
     if appends {
         cache::append(builder, &schedule, rotated)?;
     }
     if shape.total_queries() > 0 {
-        schedule.launch(builder);
+        [schedule].into_iter().chain(light).for_each(|schedule| schedule.launch(builder));
     }
     Ok(())
 }

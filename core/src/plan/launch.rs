@@ -73,13 +73,14 @@ impl Kernel {
                 "records",
                 "items",
                 "status",
+                "arrivals",
             ],
             Kernel::Delta => &["dout", "out", "lse", "dlse", "statistics", "dq_sums"],
             Kernel::Gradient => &["q", "dout", "k", "v", "first", "second", "alibi_slopes", "workspace", "dq_sums"],
             Kernel::Sum => &["first", "second", "workspace"],
             Kernel::FinishDq => &["dq", "records", "dq_sums"],
             Kernel::SinkGradient => &["sinks", "dsinks", "statistics"],
-            Kernel::Attend => &["q", "k", "v", "out", "lse", "alibi_slopes", "sinks", "workspace"],
+            Kernel::Attend => &["q", "k", "v", "out", "lse", "alibi_slopes", "sinks", "workspace", "arrivals"],
             Kernel::Merge => &["out", "lse", "sinks", "workspace"],
             Kernel::Combine => &["out_a", "lse_a", "out_b", "lse_b", "out", "lse"],
             Kernel::Place(_) => &["source", "sink", "rotary_cos", "rotary_sin", "records", "pages", "status"],
@@ -118,6 +119,8 @@ pub struct Variant {
     pub unordered: bool,
     /// Whether probabilities are dropped.
     pub dropout: bool,
+    /// Whether it belongs to the backend's plainest family, whatever the target's is.
+    pub plain: bool,
     /// Whether it takes only the tiles that the launch before it declined.
     pub redo: bool,
     /// Whether its rows are keys, and what it streams are queries.

@@ -40,8 +40,11 @@ pub struct Target {
     pub tile: Tile,
     /// For a main kernel that can decline a tile: the tile of the exact kernel that then redoes it.
     pub redo: Option<Tile>,
-    /// Whether the main kernel can merge the parts of a listed tile itself.
-    pub merges: bool,
+    /// For a serving batch that mixes long chunks with single tokens: the tile of a plain kernel, which then takes the
+    /// sequences that fit it, in launches of its own.
+    pub light: Option<Tile>,
+    /// Up to how many parts of a listed tile with key groups the forward kernel is to merge itself.
+    pub merges: u32,
     /// In how many slices of their columns the backward pass computes dQ, and dK and dV. With `None`, one pass computes
     /// all three.
     pub slices: Option<[u32; 2]>,

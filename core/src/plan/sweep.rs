@@ -32,6 +32,7 @@ pub(super) fn most_keys(problem: &Problem) -> usize {
 }
 
 /// A tiled kernel to schedule.
+#[derive(Clone)]
 pub(super) struct Sweep {
     /// The kernel, with every operand but the workspace.
     pub main: Call,
@@ -107,6 +108,10 @@ impl Sweep {
         let (tile, group) = (u64::from(self.tile().rows()), self.params.group as u64);
         let extent = if self.listed() { self.extent } else { piece };
         let (batches, rows) = (extent[Axis::Batch as usize], extent[Axis::Token as usize] * group);
+        if self.params.most_rows != UNBOUNDED {
+            let records = self.params.batch as u64 + 2;
+            return (rows.min(records * tile), records);
+        }
         let ragged =
             (rows / tile + self.params.batch as u64 + 2).min(extent[Axis::Token as usize] * group.div_ceil(tile));
         (batches * rows, if self.params.packed != 0 { ragged } else { batches * rows.div_ceil(tile) })
@@ -184,7 +189,9 @@ impl Sweep {
         // With cut keys, a launch holds the partial results of at least one tile for each of its heads.
         let row_bytes = cuts * (16 + 4 * self.partial_width);
         if cuts > 1 {
-            let heads = builder.binding_bytes() / 2 / (u64::from(tile.rows()) * row_bytes);
+            let heads = builder.binding_bytes().saturating_sub(builder.reserved().end - self.start)
+                / 2
+                / (u64::from(tile.rows()) * row_bytes);
             piece[Axis::Head as usize] = piece[Axis::Head as usize].min(heads.max(1));
         }
         self.main.variant.partial_pool = cuts > 1 && self.main.variant.page_size > 0;
@@ -236,21 +243,18 @@ impl Sweep {
         let slots = if self.listed() { bounds.merged_rows * heads } else { bounds.merged * heads * rows_each }
             .min(chunk * rows_each)
             * cuts;
-        let fused = builder.target.merges && self.listed() && self.params.sharing == 0;
+        let can_merge = self.main.kernel == Kernel::Attend
+            && tile.key_groups > 1
+            && self.params.wave as u32 <= builder.target.merges;
+        let fused = can_merge && self.listed() && self.params.sharing == 0 && piece == self.extent && bounds.merged > 0;
         self.main.variant.fused = fused;
         for Call { variant, .. } in self.finish.iter_mut().chain([&mut self.main]) {
             (variant.cut, variant.sharing) = (piece != self.extent, self.params.sharing != 0);
         }
-        let flags = if self.redo.is_some() {
-            chunk.min(bounds.items * heads)
-        } else {
-            u64::from(fused) * bounds.merged * heads
-        };
+        let flags = if self.redo.is_some() { chunk.min(bounds.items * heads) } else { 0 };
         let items = builder.reserve(if self.listed() { bounds.items * size_of::<Item>() as u64 } else { 0 });
         let flags = builder.reserve(flags * 16);
-        let first_pages = builder.reserve(if fused && self.table.is_some() { bounds.items * 32 } else { 0 });
         let params = &mut self.params;
-        params.first_pages_at = at(&first_pages);
         (params.capacity, params.items_at, params.pages_at, params.flags_at) =
             (bounds.items as i32, at(&items), at(&pages), at(&flags));
         params.states_at = at(&builder.reserve(slots * 16));
@@ -258,8 +262,10 @@ impl Sweep {
         let workspace = start..builder.reserved().end;
         Error::check_limit("the schedule's size in bytes", workspace.end - start, builder.binding_bytes())?;
         Error::check_limit("the number of tiles", bounds.items * heads, i32::MAX as u64 / 2)?;
+        let arrivals = fused.then(|| scratch("arrivals", &builder.reserve(bounds.merged * heads * 8)));
+        self.main.views.extend(arrivals.clone());
         if self.listed() {
-            self.prepare(builder, [&records, &pages, &(items.start..first_pages.end)])?;
+            self.prepare(builder, [&records, &pages, &items], arrivals)?;
         }
         Ok(Schedule {
             sweep: self,
@@ -280,17 +286,18 @@ impl Sweep {
             .map(|bytes| builder.reserve(bytes))
     }
 
-    fn prepare(&self, builder: &mut Builder, [records, pages, items]: [&Range<u64>; 3]) -> Result<()> {
+    fn prepare(
+        &self,
+        builder: &mut Builder,
+        [records, pages, items]: [&Range<u64>; 3],
+        arrivals: Option<View>,
+    ) -> Result<()> {
         let mut launch = |kernel: Kernel, more: Vec<View>, workgroups: u64| {
             let views = [self.lengths.clone(), vec![scratch("records", records)], more].concat();
             builder.spread(
                 &Call {
                     kernel,
-                    variant: Variant {
-                        fused: self.main.variant.fused && kernel == Kernel::Schedule,
-                        transposed: self.main.variant.transposed,
-                        ..Variant::default()
-                    },
+                    variant: Variant { transposed: self.main.variant.transposed, ..Variant::default() },
                     views,
                 },
                 self.params,
@@ -301,7 +308,7 @@ impl Sweep {
         if let Some(table) = self.table.clone() {
             launch(Kernel::Pages, vec![table, scratch("pages", pages)], self.params.batch as u64)?;
         }
-        launch(Kernel::Schedule, vec![scratch("items", items), status()], 1)
+        launch(Kernel::Schedule, [scratch("items", items), status()].into_iter().chain(arrivals).collect(), 1)
     }
 }
 
@@ -316,7 +323,7 @@ impl Schedule {
         let redo = sweep.redo.map(|tile| {
             let call = Call {
                 kernel: sweep.main.kernel,
-                variant: Variant { tile, redo: true, ..sweep.main.variant },
+                variant: Variant { tile, plain: true, redo: true, ..sweep.main.variant },
                 views: sweep.main.views.clone(),
             };
             (call, u64::from(tile_rows.div_ceil(tile.rows())))

@@ -9,6 +9,9 @@
 #include "shared/results.wgsl"
 #include "shared/softmax.wgsl"
 #include "core/team.wgsl"
+#if fused
+#include "core/fused.wgsl"
+#endif
 #from "core/macros.wgsl" import adder, load_rows, multiplier
 
 // Weights are lifted away from underflow, or lowered if values near the top of their range overflow their sum.
@@ -50,7 +53,8 @@ fn add_values(step: i32, state: ptr<function, State>, query: Query, products: ve
   let own = select(vec4(0.0), weigh(*state, scores, lift), visible);
   (*state).sum += total(own);
   let weights = spread_own(drop_out(query, own, first), shrink);
-  if ({% for s in range(rows) %}weights.factors[{{ s }}] * {% endfor %}1.0 != 1.0) {
+  // Reading straight from storage, a branch would keep loads from overlapping the arithmetic.
+  if ({{ "false" if staged else "true" }} || {% for s in range(rows) %}weights.factors[{{ s }}] * {% endfor %}1.0 != 1.0) {
     #for s in range(rows)
     #for run in range(value_runs)
     sums[{{ s }}][{{ run }}] *= weights.factors[{{ s }}];
@@ -223,6 +227,11 @@ fn main(id: Invocation) {
         deliver(item, destination(item, slot_row(s)), run_column(run), sum);
       }
     }
+  }
+  #endif
+  #if fused
+  if ((item.flags & MERGED) != 0u) {
+    merge_parts(item, p.first_work + i32(id.group.x));
   }
   #endif
 }

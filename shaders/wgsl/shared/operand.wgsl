@@ -2,7 +2,7 @@
 #set half = dtype in ["f16", "bf16"]
 #set atomic = operand.element == "atomic<u32>"
 #set words = 2 if half and run != 8 else 4
-@group(0) @binding({{ operand.index + 2 }})
+@group(0) @binding({{ operand.index + 2 }}){{ " @coherent" if fused and name == "workspace" else "" }}
 var<storage, {{ "read_write" if operand.writable else "read" }}> {{ name }}: array<{{ operand.element }}>;
 
 // The index of a row's first element.

@@ -23,9 +23,9 @@ const VALUE_DIM = {{ value_dim }};
 const LOWEST = -3.4028234e38f;
 const LOG2_E = 1.442695041f;
 
-{{ "var<immediate>" if immediates else "@group(0) @binding(0) var<uniform>" }} p: Params;
+@group(0) @binding(0) var<uniform> p: Params;
 // Each operand's offset and strides. Offsets count from the binding's start, so they may have wrapped below 0.
-@group(0) @binding(1) var<uniform> views: array<vec4<u32>, 8>;
+@group(0) @binding(1) var<uniform> views: array<vec4<u32>, 9>;
 
 // For numbers that are not negative, which spares the handling of signs.
 fn div(a: i32, b: i32) -> i32 {

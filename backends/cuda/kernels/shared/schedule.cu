@@ -203,7 +203,7 @@ DEVICE Item list_item(const Params& p, const Record* records, int count, int4 to
 
 KERNEL(HELPER_THREADS)
 run(const Params p, const View cu_q, const View cu_k, const View cached, const View rows, const View pads,
-    const View record_memory, const View items, const View status) {
+    const View record_memory, const View items, const View status, const View arrivals) {
   await_stream();
   Record* records = &record_memory.at<Record>(0);
   const int count = p.batch * (1 + p.sharing) + 2;
@@ -213,18 +213,7 @@ run(const Params p, const View cu_q, const View cu_k, const View cached, const V
   __syncthreads();
   const int4 totals = divide(p, records, count);
   __syncthreads();
-  const View workspace = {items.data - u64(p.items_at) * 16};
   // The counters by which a tile's parts find out which of them finished last.
-  for (int n = threadIdx.x; FUSED && n < totals.x * p.heads; n += HELPER_THREADS) workspace.part<int4>(p.flags_at)[n] = {};
-  for (int n = threadIdx.x; n < p.capacity; n += HELPER_THREADS) {
-    const Item item = items.at<Item>(n) = list_item(p, records, count, totals, n);
-    if (!FUSED || !p.page_size || item.key_begin >= item.key_end) continue;
-    const int* pages = workspace.part<int>(p.pages_at) + i64(item.sequence) * p.table_width;
-    int first[8];
-    UNROLL for (int run = 0; run < 8; run++) {
-      const u32 key = clamp((item.key_end - 1) / p.tile_keys * p.tile_keys + 16 * run, item.key_begin, item.key_end - 1);
-      first[run] = pages[key / u32(p.page_size)];
-    }
-    UNROLL for (int run = 0; run < 8; run++) workspace.part<int>(p.first_pages_at)[8 * n + run] = first[run];
-  }
+  for (int n = threadIdx.x; arrivals && n < totals.x * p.heads; n += HELPER_THREADS) arrivals.at<int2>(n) = {};
+  for (int n = threadIdx.x; n < p.capacity; n += HELPER_THREADS) items.at<Item>(n) = list_item(p, records, count, totals, n);
 }

@@ -223,8 +223,7 @@ run(const __grid_constant__ Params p, const View k, const View v, const __grid_c
   extern __shared__ __align__(128) float memory[];
   const Item item = load_item(p, workspace, blockIdx.x, await_stream);
   if (item.rows == 0) return;
-  // The shuffle tells the compiler that a warp's lanes agree.
-  const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0), pair = 1 + warp % ROW_GROUPS;
+  const int warp = warp_index(), pair = 1 + warp % ROW_GROUPS;
   Block block = {p, item, q, dout, slopes, dq_sums, workspace.part<Statistics>(0), {item.key_begin, item.key_end}, shared_address(memory), warp, 1.f};
 
   if (!block.queries.empty()) {

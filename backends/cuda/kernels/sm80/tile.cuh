@@ -10,6 +10,8 @@ constexpr int BLOCKS = ceil_div(GROUP_ROWS, 16), LANE_ROWS = GROUP_ROWS / 8;
 constexpr int REGISTERS = 65536 / (THREADS * RESIDENT) < 255 ? 65536 / (THREADS * RESIDENT) : 255;
 
 DEVICE int lane() { return threadIdx.x % 32; }
+// The shuffle tells the compiler that a warp's lanes agree.
+DEVICE int warp_index() { return __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0); }
 
 // A warp's f32 accumulators: GROUP_ROWS by COLUMNS.
 template <int COLUMNS>
@@ -77,14 +79,14 @@ struct Factors {
 
 // ROWS rows of DIM elements, in panels of 64 columns. A panel's row is eight chunks of 16 bytes, and chunk c of row r
 // lies at c ^ (r % 8), so that neither copies nor matrix loads meet a bank twice.
-template <int ROWS, int DIM>
+template <int ROWS, int DIM, int COPIERS = THREADS>
 struct SharedTile {
   static constexpr int WIDTH = ceil_div(DIM, 16) * 16, PANELS = ceil_div(DIM, 64), BYTES = PANELS * ROWS * 128;
-  // Eight threads copy a row, so each thread has a part in this many.
-  static constexpr int TURNS = ceil_div(ROWS, THREADS / 8);
+  // Eight of the COPIERS threads copy a row, so each thread has a part in this many.
+  static constexpr int TURNS = ceil_div(ROWS, COPIERS / 8);
   u32 start;
 
-  DEVICE static int copied_row(int turn) { return threadIdx.x / 8 + turn * (THREADS / 8); }
+  DEVICE static int copied_row(int turn) { return (COPIERS < THREADS ? threadIdx.x % COPIERS : threadIdx.x) / 8 + turn * (COPIERS / 8); }
 
   DEVICE u32 chunk(u32 row, u32 c) const { return start + c / 8 * (ROWS * 128) + row * 128 + (c ^ row) % 8 * 16; }
 
@@ -103,8 +105,8 @@ struct SharedTile {
   template <bool ONCE = false>
   DEVICE void fetch(int turn, const char* source) const {
     const u32 row = copied_row(turn), c = threadIdx.x % 8;
-    if (ROWS % (THREADS / 8) && row >= ROWS) return;
-    const u32 first = THREADS % 64 ? chunk(row, c) : chunk(copied_row(0), c) + turn * (THREADS * 16);
+    if (ROWS % (COPIERS / 8) && row >= ROWS) return;
+    const u32 first = COPIERS % 64 ? chunk(row, c) : chunk(copied_row(0), c) + turn * (COPIERS * 16);
     UNROLL for (int panel = 0; panel < PANELS; panel++) {
       const u32 to = first + panel * (ROWS * 128), e = panel * 64 + c * 8;
       if (WIDTH % 64 && e >= WIDTH) continue;
