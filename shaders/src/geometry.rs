@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use tilefold_core::plan::{HELPER_THREADS, Variant};
-use tilefold_core::{Family, Tile};
+use tilefold_core::{DType, Family, Tile};
 
 /// The widths that a device's subgroups can have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -32,7 +32,7 @@ pub struct Abilities {
 }
 
 /// The numbers that a kernel derives from its tile.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
 pub struct Geometry {
     /// Invocations in a workgroup.
     pub threads: u32,
@@ -49,6 +49,8 @@ pub struct Geometry {
     /// `core`: whether keys pass through workgroup memory, and how many teams' threads alternate.
     staged: bool,
     paired: u32,
+    /// `core`: whether a thread loads two runs of a 16-bit key or value at once, so that a team reads whole lines.
+    pub(crate) doubled: bool,
     /// `core`: whether a team talks through subgroup operations.
     shuffles: bool,
 }
@@ -77,6 +79,10 @@ impl Geometry {
         }
     }
 
+    pub(crate) fn for_dtype(self, dtype: DType) -> Self {
+        Geometry { doubled: self.doubled && dtype.size() == 2, ..self }
+    }
+
     fn of_core(&Variant { tile, head_dim, value_dim, slices, .. }: &Variant, abilities: &Abilities) -> Option<Self> {
         let (rows, staged) = (tile.group_rows, tile.key_groups == 1);
         let lanes = Self::team_lanes(head_dim.max(value_dim), rows, tile.step);
@@ -88,7 +94,11 @@ impl Geometry {
         let tiles = if staged { tile.keys * (key_runs + value_runs) * lanes * 16 } else { 0 };
         let mail = threads * (u32::from(!shuffles || !staged) * rows * 16 + u32::from(!shuffles) * 20);
         let workgroup_bytes = tiles + mail + numbers(tile, slices) + SMALL_BYTES;
-        let whole_steps = if staged { tile.keys % 4 == 0 } else { tile.keys == 4 * tile.key_groups && slices == 0 };
+        let whole_steps = if staged {
+            tile.keys % 4 == 0
+        } else {
+            tile.keys == 4 * tile.key_groups && slices == 0 && value_runs <= 4 && threads % 4 == 0
+        };
         (whole_steps && [1, 2, 4, 8].contains(&rows) && lanes <= 64).then_some(Geometry {
             threads,
             workgroup_bytes,
@@ -99,6 +109,7 @@ impl Geometry {
             value_runs,
             staged,
             paired,
+            doubled: !staged && key_runs % 2 == 0 && value_runs % 2 == 0,
             shuffles,
         })
     }

@@ -4,7 +4,7 @@ use serde::Serialize;
 use tilefold_core::plan::{Kernel, Launch, Operand, Variant};
 use tilefold_core::{DType, Family, Tile};
 
-use crate::Abilities;
+use crate::{Abilities, Geometry};
 
 /// A storage buffer of a shader. Bindings 0 and 1 are the params and the views, and these follow in order.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -30,6 +30,8 @@ pub struct Key {
     pub family: Family,
     pub(crate) variant: Variant,
     pub(crate) abilities: Abilities,
+    /// `None` if the family cannot have the tile.
+    pub(crate) geometry: Option<Geometry>,
     /// Its storage buffers.
     pub bindings: Vec<Binding>,
 }
@@ -40,10 +42,13 @@ impl Key {
         let (kernel, variant) = (launch.kernel, launch.variant);
         let tiled = variant.tile != Tile::default();
         let family = if tiled && !variant.plain { family } else { Family::Core };
+        let geometry =
+            Geometry::new(family, &variant, &abilities).map(|geometry| geometry.for_dtype(launch.operands[0].dtype));
         let binding = |(index, operand): (usize, &Operand)| {
             let Operand { name, dtype, writable, wide, .. } = *operand;
             let feeds_matrices = family == Family::Matrix && ["q", "dout", "k", "v"].contains(&name);
-            let run = if feeds_matrices { 8 } else { 4 * u32::from(wide) };
+            let doubled = geometry.is_some_and(|geometry| geometry.doubled) && ["k", "v"].contains(&name);
+            let run = if feeds_matrices || doubled { 8 } else { 4 * u32::from(wide) };
             let vectors = wide && variant.aligned;
             let element = match name {
                 "records" => "Record",
@@ -60,6 +65,6 @@ impl Key {
         };
         let bindings = launch.operands.iter().enumerate().map(binding).collect();
         // WGSL always scales before it compares scores, so the scale's sign needs no shader of its own.
-        Key { kernel, family, variant: Variant { unordered: false, ..variant }, abilities, bindings }
+        Key { kernel, family, variant: Variant { unordered: false, ..variant }, abilities, geometry, bindings }
     }
 }

@@ -97,7 +97,7 @@ impl Key {
             || Error::invalid("tile", self.variant.tile, format!("one that the `{}` kernels can have", self.family));
         let context = Context {
             variant: self.variant,
-            geometry: Geometry::new(self.family, &self.variant, &self.abilities).ok_or_else(unfit)?,
+            geometry: self.geometry.ok_or_else(unfit)?,
             operands: &self.bindings,
             has: self.bindings.iter().map(|binding| binding.name).collect(),
             dtype: self.bindings.first().map(|binding| binding.dtype),

@@ -33,11 +33,11 @@ const SMALLEST: Tile = Tile::new([4, 16], [1, 32], 2, 32, 1);
 /// Tuned on an H100. Later tiles of an entry serve GPUs with less shared memory, and problems too small to fill the GPU
 /// with the earlier ones.
 const TABLE: &[Entry] = &[
-    entry(64, 8, &[Tile::new([1, 8], [4, 128], 3, 16, 2)]),
-    entry(128, 8, &[Tile::new([1, 8], [4, 64], 3, 16, 2), Tile::new([1, 8], [4, 64], 2, 16, 1)]),
-    entry(256, 8, &[Tile::new([1, 8], [4, 64], 3, 16, 1), Tile::new([1, 8], [2, 32], 2, 16, 1)]),
-    entry(64, 16, &[Tile::new([1, 16], [4, 64], 4, 16, 3)]),
-    entry(128, 16, &[Tile::new([1, 16], [4, 64], 3, 16, 2), Tile::new([1, 16], [4, 64], 2, 16, 1)]),
+    entry(64, 8, &[Tile::new([1, 8], [8, 128], 1, 16, 2)]),
+    entry(128, 8, &[Tile::new([1, 8], [8, 128], 1, 16, 1)]),
+    entry(256, 8, &[Tile::new([1, 8], [8, 128], 1, 16, 1), Tile::new([1, 8], [4, 64], 1, 16, 1)]),
+    entry(64, 16, &[Tile::new([1, 16], [8, 128], 2, 16, 2)]),
+    entry(128, 16, &[Tile::new([1, 16], [8, 128], 3, 16, 1), Tile::new([1, 16], [4, 64], 2, 16, 1)]),
     entry(256, 16, &[Tile::new([1, 16], [4, 64], 3, 16, 1), Tile::new([1, 16], [2, 32], 2, 16, 1)]),
     entry(64, 64, &[Tile::new([4, 16], [1, 64], 2, 64, 4)]),
     entry(128, 64, &[Tile::new([4, 16], [1, 64], 2, 64, 2)]),
@@ -49,7 +49,7 @@ const TABLE: &[Entry] = &[
 
 /// The backward kernel's rows are keys, and it has two warps for each group of them.
 const BACKWARD_TABLE: &[Entry] = &[
-    entry(64, u64::MAX, &[Tile::new([4, 32], [2, 64], 2, 64, 1)]),
+    entry(64, u64::MAX, &[Tile::new([2, 32], [2, 64], 2, 64, 2)]),
     entry(128, u64::MAX, &[Tile::new([4, 32], [2, 64], 2, 64, 1), Tile::new([4, 16], [2, 32], 2, 32, 1)]),
     entry(
         256,
@@ -76,7 +76,7 @@ pub(crate) fn shared_bytes(backward: bool, tile: Tile, head_dim: u32, value_dim:
 /// Whether the kernels can be compiled for a tile.
 fn is_valid(backward: bool, tile: Tile) -> bool {
     let Tile { row_groups, group_rows, key_groups, keys, stages, step, .. } = tile;
-    if !tile.is_plausible() || row_groups * key_groups > 30 || stages < 2 || step % 16 != 0 {
+    if !tile.is_plausible() || row_groups * key_groups > 30 || step % 16 != 0 {
         return false;
     }
     let sweeps = |keys: u32| keys % 16 == 0 && keys <= 128 && keys % step.min(keys) == 0;
@@ -88,10 +88,10 @@ fn is_valid(backward: bool, tile: Tile) -> bool {
                 && keys.is_power_of_two()
                 && 2 * row_groups % keys.div_ceil(32) == 0
         }
-        1 => group_rows % 16 == 0 && sweeps(keys),
+        1 => stages >= 2 && group_rows % 16 == 0 && sweeps(keys),
         _ => {
             row_groups == 1
-                && [8, 16].contains(&group_rows)
+                && (group_rows == 8 || group_rows == 16 && stages >= 2)
                 && keys % (16 * key_groups) == 0
                 && sweeps(keys / key_groups)
         }
@@ -178,6 +178,10 @@ impl Gpu {
             entry.iter().flat_map(|entry| entry.tiles).filter(|&&tile| bytes(tile) <= self.shared_bytes).collect();
         let busy = fitting.iter().find(|tile| backward || demand.fills(tile, self.processors));
         let tile = busy.or(fitting.last()).map_or(SMALLEST, |tile| **tile);
+        // One stage starts soonest. Where a processor runs many sequences in turn, a second hides each one's start.
+        let deeper = Tile { stages: tile.stages.max(2), ..tile };
+        let queued = demand.units > u64::from(self.processors * tile.resident);
+        let tile = if queued && bytes(deeper) <= self.shared_bytes { deeper } else { tile };
         // Each resident block also takes 1 KiB for the system.
         Ok(Tile { resident: tile.resident.min((self.shared_bytes + 1024) / (bytes(tile) + 1024)), ..tile })
     }

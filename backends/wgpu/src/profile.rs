@@ -98,8 +98,7 @@ impl Profile {
             // Metal's storage barrier orders memory only within a workgroup.
             coherent: !metal
                 && features.contains(Features::MEMORY_DECORATION_COHERENT)
-                && device.limits().max_storage_buffers_per_shader_stage > 8
-                && std::env::var("NOFUSE").is_err(),
+                && device.limits().max_storage_buffers_per_shader_stage > 8,
             browser: info.backend == wgpu::Backend::BrowserWebGpu,
         };
         let plain = Profile { many_registers: info.vendor == 0x10de, ..Profile::new(abilities, device.limits()) };

@@ -95,7 +95,7 @@ fn pass(builder: &Builder, transposed: bool, [slice, slices]: [u32; 2], start: u
             views: [inputs, results.clone(), builder.whole(&[AlibiSlopes])].concat(),
         },
         redo: builder.target.redo,
-        finish: builder.target.slices.map(|_| Call { kernel: Kernel::Sum, variant: sum, views: results }),
+        finish: Call { kernel: Kernel::Sum, variant: sum, views: results },
         params,
         extent,
         lengths,

@@ -70,7 +70,7 @@ pub(super) fn attend(builder: &mut Builder) -> Result<()> {
     let mut sweep = Sweep {
         main: Call { kernel: Kernel::Attend, variant, views },
         redo: builder.target.redo,
-        finish: Some(Call { kernel: Kernel::Merge, variant: merge, views: results }),
+        finish: Call { kernel: Kernel::Merge, variant: merge, views: results },
         start: builder.reserved().end,
         params: Params { sharing: shares_prefixes(problem).into(), ..builder.params },
         extent: builder.extent(),

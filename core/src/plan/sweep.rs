@@ -38,8 +38,8 @@ pub(super) struct Sweep {
     pub main: Call,
     /// The tile of the kernel that redoes the tiles that it declines.
     pub redo: Option<Tile>,
-    /// What turns its partial results into results, with every operand but the workspace. Without it, keys are not split.
-    pub finish: Option<Call>,
+    /// What turns its partial results into results, with every operand but the workspace.
+    pub finish: Call,
     pub params: Params,
     pub extent: Extent,
     /// The index tensors, under the names that the schedule kernel gives them.
@@ -122,7 +122,8 @@ impl Sweep {
         let (tile, options) = (self.tile(), builder.problem.options());
         let narrow = tile.rows() <= NARROW_ROWS;
         let wave = (u64::from(builder.target.processors * tile.resident) / piece[Axis::Head as usize]).max(1);
-        let part_tiles = PART_KEYS[usize::from(!narrow)].div_ceil(tile.keys);
+        let streams = if self.main.variant.transposed { self.params.heads_per_kv as u32 } else { 1 };
+        let part_tiles = PART_KEYS[usize::from(!narrow)].div_ceil(tile.keys).div_ceil(streams);
         let useful = (self.reach().div_ceil(tile.keys.into()) / u64::from(part_tiles)).max(1);
         let (rows, tiles) = self.rows_and_tiles(piece);
         // Rows that fill the device leave little to gain, unless a cache makes a few sequences far longer than the rest.
@@ -130,7 +131,6 @@ impl Sweep {
             >= if builder.problem.shape().is_cached() { 4 * wave } else { wave.div_ceil(2) };
         let triangle = options.causal && 2 * self.extent[Axis::Token as usize] > self.reach();
         let parts = match options.splits {
-            _ if self.finish.is_none() => 1,
             Some(splits) => u64::from(splits).min(self.keys.div_ceil(tile.keys.into())).max(1),
             None if options.batch_invariant => 1,
             // A triangle's longest tiles take twice the average, so it needs two waves to finish evenly.
@@ -140,7 +140,8 @@ impl Sweep {
         };
         let params = &mut self.params;
         (params.parts, params.part_tiles) = (parts as i32, part_tiles as i32);
-        (params.wave, params.waves) = (wave as i32, if narrow { NARROW_WAVES } else { 1 } as i32);
+        // Room for more waves costs time: the list's empty items still have to be launched, after the real ones.
+        (params.wave, params.waves) = (wave as i32, if narrow && tiles > wave { NARROW_WAVES } else { 1 } as i32);
     }
 
     fn bounds(&self, piece: Extent) -> Bounds {
@@ -151,15 +152,13 @@ impl Sweep {
         }
         let tile_rows = u64::from(self.tile().rows()).min(rows);
         // The schedule shares out at most this many parts, by rounding down.
-        let shared_out = if parts == 0 { wave as u64 * waves as u64 + 2 } else { 0 };
+        let shared_out = if parts == 0 { wave as u64 * waves as u64 } else { 0 };
         let each = parts.max(1) as u64;
         let (merged, merged_rows) =
             if each > 1 || cuts > 1 || sharing != 0 { (tiles * each, rows * each) } else { (0, 0) };
-        Bounds {
-            items: tiles * each + shared_out,
-            merged: merged + shared_out,
-            merged_rows: merged_rows + shared_out * tile_rows,
-        }
+        // Where any tile gets a share, its first part would be counted twice.
+        let items = tiles * each + shared_out.saturating_sub(1);
+        Bounds { items, merged: (merged + shared_out).min(items), merged_rows: merged_rows + shared_out * tile_rows }
     }
 
     /// Lays out the workspace, and adds the launches that prepare it.
@@ -197,7 +196,7 @@ impl Sweep {
         self.main.variant.partial_pool = cuts > 1 && self.main.variant.page_size > 0;
         let key_bytes = self.keys * self.pair_flops;
         // Blocks that take turns at dQ should not start together.
-        let ordered = self.finish.is_none() && self.params.invariant != 0;
+        let ordered = self.main.variant.transposed && builder.target.slices.is_none() && self.params.invariant != 0;
         let uneven = self.params.left != UNBOUNDED || self.params.right != UNBOUNDED;
         let params = &mut self.params;
         (params.tile_rows, params.tile_keys, params.cuts) = (tile.rows() as i32, tile.keys as i32, cuts as i32);
@@ -248,7 +247,7 @@ impl Sweep {
             && self.params.wave as u32 <= builder.target.merges;
         let fused = can_merge && self.listed() && self.params.sharing == 0 && piece == self.extent && bounds.merged > 0;
         self.main.variant.fused = fused;
-        for Call { variant, .. } in self.finish.iter_mut().chain([&mut self.main]) {
+        for Call { variant, .. } in [&mut self.main, &mut self.finish] {
             (variant.cut, variant.sharing) = (piece != self.extent, self.params.sharing != 0);
         }
         let flags = if self.redo.is_some() { chunk.min(bounds.items * heads) } else { 0 };
@@ -316,7 +315,7 @@ impl Schedule {
     /// Adds the launches that compute.
     pub fn launch(self, builder: &mut Builder) {
         let Schedule { mut sweep, piece, chunk, merged, workspace, .. } = self;
-        for call in sweep.finish.iter_mut().chain([&mut sweep.main]) {
+        for call in [&mut sweep.main, &mut sweep.finish] {
             call.views.push(scratch("workspace", &workspace));
         }
         let tile_rows = sweep.tile().rows();
@@ -343,8 +342,8 @@ impl Schedule {
                     }
                 }
                 let end = work.end.min(merged * heads);
-                if let Some(finish) = sweep.finish.as_ref().filter(|_| work.start < end) {
-                    builder.launch(finish, sweep.params, &region, work.start..end);
+                if work.start < end {
+                    builder.launch(&sweep.finish, sweep.params, &region, work.start..end);
                 }
             }
         }

@@ -27,18 +27,20 @@ var<workgroup> agreed: u32;
 #include "core/staging.wgsl"
 #else
 #for side, tensor, runs in [("key", "k", key_runs), ("value", "v", value_runs)]
-var<private> next_{{ side }}s: array<array<{{ tensor }}_Run, {{ runs }}>, 4>;
+#set width = 2 if doubled else 1
+var<private> next_{{ side }}s: array<array<{{ tensor }}_Run, {{ runs // width }}>, 4>;
 
 fn fetch_{{ side }}s(item: Item, places: array<Place, 4>) {
   #for n in range(4)
-  #for run in range(runs)
-  next_{{ side }}s[{{ n }}][{{ run }}] = fetch_{{ side }}(item, places[{{ n }}], run_column({{ run }}));
+  #for load in range(runs // width)
+  next_{{ side }}s[{{ n }}][{{ load }}] = fetch_{{ side }}(item, places[{{ n }}], run_column({{ load * width }}));
   #endfor
   #endfor
 }
 
 fn {{ side }}_run(step: i32, n: i32, run: i32) -> vec4<f32> {
-  return {{ tensor }}_widen(next_{{ side }}s[n][run]);
+  let bits = next_{{ side }}s[n][run / {{ width }}];
+  return {{ tensor }}_widen({{ "select(bits.xy, bits.zw, run % 2 == 1)" if doubled else "bits" }});
 }
 #endfor
 #endif
@@ -206,28 +208,33 @@ fn main(id: Invocation) {
   factor *= join_states(&state);
   factor *= deliver_state(item, slot_row(0), state, lane() < ROWS && key_group() == 0);
   let all = spread_own(vec4(0.0), factor);
+  // Each thread sums a run of a row over the key groups, one of its four elements a round.
+  const SHARERS = {{ tile.row_groups }} * LANES;
+  #set turns = (4 * rows + tile.key_groups - 1) // tile.key_groups
+  #for turn in range(turns)
+  let source_{{ turn }} = min((u32(thread) + {{ turn * threads }}u) / 4u, ROWS * SHARERS - 1);
+  let first_{{ turn }} = source_{{ turn }} / SHARERS * THREADS + source_{{ turn }} % SHARERS;
+  var sum_{{ turn }} = vec4(0.0);
+  #endfor
+  #for e in range(4)
+  workgroupBarrier();
   #for s in range(rows)
-  #for run in range(value_runs)
-  sums[{{ s }}][{{ run }}] *= all.factors[{{ s }}];
+  inbox[{{ s }} * THREADS + thread] = vec4({% for run in range(4) %}sums[{{ s }}][{{ [run, value_runs - 1] | min }}][{{ e }}], {% endfor %}) * all.factors[{{ s }}];
+  #endfor
+  workgroupBarrier();
+  #for turn in range(turns)
+  sum_{{ turn }}[{{ e }}] = {% for group in range(tile.key_groups) %}inbox[first_{{ turn }} + {{ group }} * SHARERS][thread & 3]{{ ";" if loop.last else " + " }}{% endfor %}
   #endfor
   #endfor
-  // One run of every row a round, each summed by one thread. The loop stays rolled, because short code loads sooner.
-  for (var run = 0; run * LANES * 4 < VALUE_DIM + min(p.cut, 0); run++) {
-    workgroupBarrier();
-    #for s in range(rows)
-    inbox[{{ s }} * THREADS + thread] = sums[{{ s }}][0];
-    #for run in range(1, value_runs)
-    sums[{{ s }}][{{ run - 1 }}] = sums[{{ s }}][{{ run }}];
-    #endfor
-    #endfor
-    workgroupBarrier();
-    for (var s = key_group(); s < ROWS; s += {{ tile.key_groups }}) {
-      if (slot_row(s) < item.rows) {
-        let sum = {% for group in range(tile.key_groups) %}inbox[s * THREADS + counterpart({{ group }})]{{ ";" if loop.last else " + " }}{% endfor %}
-        deliver(item, destination(item, slot_row(s)), run_column(run), sum);
-      }
+  #for turn in range(turns)
+  {
+    let sharer = i32(source_{{ turn }} % SHARERS);
+    let r = div(sharer, LANES) * ROWS + (i32(source_{{ turn }} / SHARERS) ^ (sharer & (ROWS - 1)));
+    if (r < item.rows && (thread & 3) < {{ value_runs }} && thread + {{ turn * threads }} < 4 * ROWS * SHARERS) {
+      deliver(item, destination(item, r), column_of(sharer & (LANES - 1), thread & 3), sum_{{ turn }});
     }
   }
+  #endfor
   #endif
   #if fused
   if ((item.flags & MERGED) != 0u) {

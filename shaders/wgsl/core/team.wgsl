@@ -26,9 +26,13 @@ fn slot_row(s: i32) -> i32 {
   return i32(u32(team()) % {{ tile.row_groups }}) * ROWS + (s ^ (lane() & (ROWS - 1)));
 }
 
-// The first column of this thread's run n.
+// The first column of a lane's run n.
+fn column_of(lane: i32, n: i32) -> i32 {
+  return {{ "((n >> 1u) * LANES + lane) * 8 + (n & 1) * 4" if doubled else "(n * LANES + lane) * 4" }};
+}
+
 fn run_column(n: i32) -> i32 {
-  return (n * LANES + lane()) * 4;
+  return column_of(lane(), n);
 }
 
 #if not shuffles or not staged

@@ -53,15 +53,17 @@ fn {{ name }}_fetch(row: u32, column: i32, width: i32) -> {{ name }}_Run {
 }
 #endif
 
-#if run == 4
-fn {{ name }}_widen(bits: {{ name }}_Run) -> vec4<f32> {
+#if run
+fn {{ name }}_widen(bits: vec{{ 2 if half else 4 }}<u32>) -> vec4<f32> {
   #if half
   return vec4(unpack_{{ dtype }}(bits.x), unpack_{{ dtype }}(bits.y));
   #else
   return bitcast<vec4<f32>>(bits);
   #endif
 }
+#endif
 
+#if run == 4
 fn {{ name }}_load(row: u32, column: i32, width: i32) -> vec4<f32> {
   return {{ name }}_widen({{ name }}_fetch(row, column, width));
 }

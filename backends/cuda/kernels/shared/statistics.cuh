@@ -15,6 +15,9 @@ struct __align__(16) Statistics {
 // A row of dQ's f32 sums. Each 16 columns are in the order in which a warp's lanes hold them.
 constexpr int SUMS_WIDTH = ceil_div(HEAD_DIM, 16) * 16;
 
+// A row of partial gradients is dK, then dV.
+constexpr int DV_START = ceil_div(HEAD_DIM, 4) * 4, GRADIENTS_WIDTH = DV_START + ceil_div(VALUE_DIM, 4) * 4;
+
 DEVICE i64 query_index(const Params& p, int sequence, int token, int head) {
   const i64 queries = TRANSPOSED ? p.keys : p.queries;
   return (p.packed ? head : i64(head) * p.batch + sequence) * queries + token;

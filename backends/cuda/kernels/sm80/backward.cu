@@ -205,7 +205,8 @@ DEVICE void differentiate(const Block& block, Sums<QUERIES>& products, Factors<Q
 }
 
 template <int DIM, class Work>
-DEVICE void keep_gradient(const Block& block, SharedTile<TILE_ROWS, DIM> resident, const View& result, float factor, Work work) {
+DEVICE void keep_gradient(const Block& block, SharedTile<TILE_ROWS, DIM> resident, const View& result, float* partials,
+                          float factor, Work work) {
   Sums<decltype(resident)::WIDTH> sums;
   if (!block.queries.empty()) work(sums);
   const Item& item = block.item;
@@ -213,7 +214,12 @@ DEVICE void keep_gradient(const Block& block, SharedTile<TILE_ROWS, DIM> residen
   sums.each([&](float& sum, int, int) { sum *= factor; });
   const int first_row = block.first_row();
   auto address = [&](int row) { return result.row(item.sequence, item.token + first_row + row, item.head); };
-  if (first_row < item.rows) store_rows(sums, item.rows - first_row, result.format, resident.from(first_row), address);
+  if (item.flags & MERGED) {
+    partials += i64(item.slot + item.part * item.slot_step + first_row) * GRADIENTS_WIDTH;
+    store_floats<ceil_div(DIM, 4) * 4, true>(sums, item.rows - first_row, [&](int row) { return partials + row * GRADIENTS_WIDTH; });
+  } else if (first_row < item.rows) {
+    store_rows(sums, item.rows - first_row, result.format, resident.from(first_row), address);
+  }
 }
 
 KERNEL(THREADS, RESIDENT)
@@ -237,8 +243,9 @@ run(const __grid_constant__ Params p, const View k, const View v, const __grid_c
     if (!BF16) block.gain = block.find_gain(memory + (block.scores(0).start - block.memory) / 4);
   }
 
+  float* partials = workspace.part<float>(p.partials_at);
   if (warp < ROW_GROUPS) {
-    keep_gradient(block, block.values(), dv, (DROPOUT ? p.dropout_scale : 1.f) / (1 << LIFT), [&](auto& sums) {
+    keep_gradient(block, block.values(), dv, partials + DV_START, (DROPOUT ? p.dropout_scale : 1.f) / (1 << LIFT), [&](auto& sums) {
       OwnRows<Keys, false> keys = {block.keys().from(block.first_row())};
       block.stream<false>([&](Step step, int n) {
         Sums<QUERIES> scores = keys.times_transposed<QUERIES>(block.staged_queries(n));
@@ -249,7 +256,7 @@ run(const __grid_constant__ Params p, const View k, const View v, const __grid_c
       });
     });
   } else {
-    keep_gradient(block, block.keys(), dk, p.scale * block.unlift_gradient(), [&](auto& sums) {
+    keep_gradient(block, block.keys(), dk, partials, p.scale * block.unlift_gradient(), [&](auto& sums) {
       OwnRows<Values, false> values = {block.values().from(block.first_row())};
       block.stream<true>([&](Step, int n) {
         Sums<QUERIES> products = values.times_transposed<QUERIES>(block.staged_douts(n));

@@ -183,7 +183,7 @@ DEVICE void add_product(Sums<Tile::WIDTH>& sums, const Factors<ROWS>& factors, T
 }
 
 // Writes the first `rows` of a warp's rows as floats, where `address` says.
-template <int DIM, bool PAIRS, int WIDTH, class Address>
+template <int DIM, bool PAIRS, bool ADDS = false, int WIDTH, class Address>
 DEVICE void store_floats(Sums<WIDTH>& sums, int rows, Address address) {
   UNROLL for (int r = 0; r < LANE_ROWS; r++) {
     if (sums.row(r) >= rows) continue;
@@ -191,7 +191,7 @@ DEVICE void store_floats(Sums<WIDTH>& sums, int rows, Address address) {
     UNROLL for (int n = 0; n < sums.PER_ROW; n += 1 + PAIRS) {
       if (DIM < WIDTH && sums.column(n) >= DIM) continue;
       float* at = to + sums.column(n);
-      UNROLL for (int e = 0; ACCUMULATE && e <= PAIRS; e++) sums(r, n + e) += at[e];
+      UNROLL for (int e = 0; ADDS && e <= PAIRS; e++) sums(r, n + e) += at[e];
       if (PAIRS) *reinterpret_cast<float2*>(at) = {sums(r, n), sums(r, n + 1)};
       else *at = sums(r, n);
     }
@@ -201,7 +201,7 @@ DEVICE void store_floats(Sums<WIDTH>& sums, int rows, Address address) {
 // The same in a result's dtype. 16-bit rows pass through `staging`, which is the warp's alone, to leave in whole lines.
 template <int ROWS, int DIM, int WIDTH, class Address>
 DEVICE void store_rows(Sums<WIDTH>& sums, int rows, Format format, SharedTile<ROWS, DIM> staging, Address address) {
-  if (format == AS_F32) return store_floats<DIM, ALIGNED>(sums, rows, address);
+  if (format == AS_F32) return store_floats<DIM, ALIGNED, ACCUMULATE>(sums, rows, address);
   UNROLL for (int r = 0; r < LANE_ROWS; r++) {
     UNROLL for (int c = 0; c < WIDTH / 8; c++) {
       store_shared(staging.chunk(sums.row(r), c) + lane() % 4 * 4, pack(sums(r, 2 * c), sums(r, 2 * c + 1)));
