@@ -12,7 +12,9 @@ const REPLAYS: usize = 9;
 /// Long enough for a chip to leave its power limit.
 const REST: Duration = Duration::from_millis(100);
 /// Unlike CUDA, graphics drivers leave an idle GPU at a low clock until they have seen it busy for about this long.
-const WAKE: Duration = Duration::from_millis(200);
+const WAKE: Duration = Duration::from_millis(500);
+/// The most calls that are worth recording for that.
+const MOST_WAKING_CALLS: usize = 48_000;
 
 /// A plan and the tensors to run it on.
 pub type Call<'a> = (&'a Plan, Tensors<&'a Tensor>);
@@ -51,7 +53,7 @@ impl Device {
         backend.capture(move |stream| calls.iter().try_for_each(|(plan, tensors)| plan.launch(stage, tensors, stream)))
     }
 
-    /// Times calls. They go into one CUDA graph or wgpu compute pass, and after a rest of 0.1 s (and on wgpu 0.2 s of
+    /// Times calls. They go into one CUDA graph or wgpu compute pass, and after a rest of 0.1 s (and on wgpu 0.5 s of
     /// replays that raise the clock) the median of nine replays counts. They should share their results, so that each waits for the last.
     pub fn time(&self, stage: Stage, calls: &[Call]) -> Result<Timing> {
         self.check_calls(stage, calls)?;
@@ -77,12 +79,11 @@ impl Device {
                     let mut pass = encoder.begin_compute_pass(&Default::default());
                     calls.iter().try_for_each(|(plan, tensors)| plan.encode(stage, tensors, &mut pass))
                 };
+                // One submission, since recording is slower than short calls, and the gaps would lower the clock.
+                let once = pollster::block_on(backend.time(1, record))?[0];
+                let waking = ((WAKE.as_secs_f64() / once) as usize).min(MOST_WAKING_CALLS / calls.len().max(16));
                 std::thread::sleep(REST);
-                let start = Instant::now();
-                while start.elapsed() < WAKE {
-                    pollster::block_on(backend.time(3, record))?;
-                }
-                pollster::block_on(backend.time(REPLAYS, record))?
+                pollster::block_on(backend.time(waking + REPLAYS, record))?.split_off(waking)
             }
             Kind::Reference => vec![whole],
         };

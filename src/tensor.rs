@@ -65,7 +65,8 @@ impl Tensor {
             return Err(Error::invalid("data", format!("{} elements of {}", data.len(), T::DTYPE), expected));
         }
         let start = (self.layout.offset() * T::DTYPE.size()) as u64;
-        let whole_words = start % 4 == 0 && (self.layout.bytes() % 4 == 0 || self.layout.bytes() == self.bytes);
+        let whole_words =
+            start.is_multiple_of(4) && (self.layout.bytes().is_multiple_of(4) || self.layout.bytes() == self.bytes);
         if !whole_words || !self.layout.positions().zip(self.layout.offset()..).all(|(found, wanted)| found == wanted) {
             return Err(Error::invalid(
                 "tensor",

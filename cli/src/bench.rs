@@ -170,7 +170,7 @@ fn time<'a>(
     calls[..plans.len()].iter().try_for_each(|(plan, tensors)| plan.run(Stage::Prepare, tensors))?;
     let timing = first.device().time(Stage::Compute, &calls)?;
     let error = check(plans, host, passes::read(&results)?).map_err(|why| anyhow!("{why} [{}]", last.choice()))?;
-    let preparations = vec![&calls[..plans.len()]; 8].concat();
+    let preparations = [&calls[..plans.len()]; 8].concat();
     let prepares = first.problem().shape().addressing != Addressing::Dense;
     let prepare = if prepares { first.device().time(Stage::Prepare, &preparations)?.device / 8.0 } else { 0.0 };
     let micros = |seconds: f64| (seconds * 1e8).round() / 100.0;

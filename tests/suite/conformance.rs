@@ -1,7 +1,5 @@
 //! The case table, on every family and under every restriction that a device can have.
 
-use std::io::Write;
-
 use tilefold::{CudaBackend, Device, Family, wgpu};
 use tilefold_conformance::{Entry, Outcome, Subject, property_cases, table};
 
@@ -15,8 +13,7 @@ fn assert_passes(subject: &Subject, entries: &[Entry]) {
     };
     let failures: Vec<_> = entries.iter().zip(&outcomes).filter_map(failure).collect();
     let passed = outcomes.iter().filter(|outcome| matches!(outcome, Outcome::Passed(_))).count();
-    writeln!(std::io::stderr(), "{subject}: {passed} of {} cases right, {} wrong", entries.len(), failures.len())
-        .unwrap();
+    subjects::report(&format!("{subject}: {passed} of {} cases right, {} wrong", entries.len(), failures.len()));
     assert!(failures.is_empty() && passed > 0, "on {subject}:\n{}", failures.join("\n"));
 }
 

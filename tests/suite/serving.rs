@@ -11,7 +11,7 @@ use tilefold_conformance::{Batch, Case, Storage, Subject, compare, indices, norm
 use crate::subjects::{self, results, values};
 
 fn invariant(case: Case) -> Case {
-    case.options(Options { batch_invariant: true, ..Options::causal() })
+    case.options(Options { batch_invariant: true, f32_output: true, ..Options::causal() })
 }
 
 /// The case with only some tokens of its packed `q`, divided as `boundaries` says, on the given rows of its block table.

@@ -8,9 +8,14 @@ use tilefold::portable::{self, Profile};
 use tilefold::{Device, Family, HostTensor, Role, Tensors, WgpuBackend, wgpu};
 use tilefold_conformance::{Case, Subject};
 
-/// Says that something did not run, past the test runner's capture.
+/// Prints past the test runner's capture, which `eprintln!` would not.
+pub fn report(line: &str) {
+    std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
+}
+
+/// Says that something did not run.
 pub fn skip(what: &str) {
-    writeln!(std::io::stderr(), "SKIPPED: {what}").unwrap();
+    report(&format!("SKIPPED: {what}"));
 }
 
 pub fn is_required(name: &str) -> bool {

@@ -154,7 +154,7 @@ impl Backend for CudaBackend {
         plan.problem.check_memory(tensors, |memory| memory.bytes)?;
         plan.as_ref().check_workspace(workspace.map(|memory| memory.bytes))?;
         let workspace = workspace.map_or(0, |memory| memory.address);
-        if workspace % ALIGNMENT != 0 {
+        if !workspace.is_multiple_of(ALIGNMENT) {
             return Err(Error::invalid("workspace", format!("address {workspace:#x}"), "a multiple of 16"));
         }
         let aligned = check_addresses(&plan.problem, tensors)?;

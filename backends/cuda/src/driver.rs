@@ -60,8 +60,8 @@ impl Context {
 
     pub fn gpu(&self) -> Result<Gpu> {
         use sys::CUdevice_attribute::*;
-        // SAFETY: the device is valid.
         let get = |attribute| {
+            // SAFETY: the device is valid.
             unsafe { result::device::get_attribute(self.device, attribute) }.map(|n| n as u32).map_err(failed)
         };
         Ok(Gpu {

@@ -79,7 +79,7 @@ fn is_valid(backward: bool, tile: Tile) -> bool {
     if !tile.is_plausible() || row_groups * key_groups > 30 || step % 16 != 0 {
         return false;
     }
-    let sweeps = |keys: u32| keys % 16 == 0 && keys <= 128 && keys % step.min(keys) == 0;
+    let sweeps = |keys: u32| keys.is_multiple_of(16) && keys <= 128 && keys.is_multiple_of(step.min(keys));
     match key_groups {
         _ if backward => {
             key_groups == 2

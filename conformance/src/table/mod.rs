@@ -39,7 +39,8 @@ impl Table {
 
 /// Every fixed case.
 pub fn table() -> Vec<Entry> {
-    let groups: [(&str, fn(&mut Table)); _] = [
+    type Fill = fn(&mut Table);
+    let groups: [(&str, Fill); _] = [
         ("stored", stored::cases),
         ("masks", forward::masks),
         ("range", forward::range),

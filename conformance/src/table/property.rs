@@ -84,7 +84,7 @@ impl Recipe {
         if self.alibi {
             // Far from the diagonal, steep slopes leave an f32 score too few bits for the f32 tolerance.
             case = case
-                .alibi((self.batch.seed % 2 == 0).then_some(self.batch.lengths.len()))
+                .alibi(self.batch.seed.is_multiple_of(2).then_some(self.batch.lengths.len()))
                 .scale(Role::AlibiSlopes, 0.25);
         }
         if self.extra && self.batch.appends {
@@ -92,7 +92,7 @@ impl Recipe {
         }
         if self.extra && !case.tensors.has(Role::KCache) {
             case = case.backward();
-            case.options.deterministic = self.batch.seed % 3 == 0;
+            case.options.deterministic = self.batch.seed.is_multiple_of(3);
         }
         let backward = case.tensors.has(Role::Dout);
         let others = if backward { [Role::Dout, Role::Dk, Role::Dq] } else { [Role::KCache, Role::VCache, Role::Out] };

@@ -123,7 +123,8 @@ fn finish_tile(item: Item, keys: Interval, query: Query, state: ptr<function, St
     let weights_{{ n }} = weigh(*state, scores_{{ n }}, lift);
     incoming_put(own_at({{ n }}), vec4<f16>(drop_out(query, weights_{{ n }}, first_{{ n }})));
     #endfor
-    (*state).sum += total(weights_0{% for n in range(1, own_runs) %} + weights_{{ n }}{% endfor %});
+    // In pairs, because a row's place in the tile may swap a pair's runs, and must not change its bits.
+    (*state).sum += total({% for pair in range(own_runs) | batch(2) %}{{ " + " if not loop.first }}(weights_{{ pair | join(" + weights_") }}){% endfor %});
     if (any_lane(shrink != 1.0)) {
       rescale(shrink);
     }

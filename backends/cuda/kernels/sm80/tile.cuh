@@ -121,9 +121,10 @@ struct SharedTile {
   }
 
   // What a lane points at to load the 16x16 block (i, j), taking its quarters down then across, or the other way.
+  // A tile of 8 rows gives them twice.
   template <bool ACROSS_FIRST>
   DEVICE u32 block(u32 i, u32 j) const {
-    const u32 row = ACROSS_FIRST ? lane() % 8 + lane() / 16 * 8 : lane() % 16;
+    const u32 row = ACROSS_FIRST ? lane() % 8 + lane() / 16 * 8 : lane() % (ROWS < 16 ? ROWS : 16);
     const u32 c = ACROSS_FIRST ? lane() / 8 % 2 : lane() / 16;
     return start + ((row * 128 + (c ^ row) % 8 * 16) ^ (j % 4 * 32)) + j / 4 * (ROWS * 128) + i * 16 * 128;
   }
