@@ -71,7 +71,8 @@ fn read_lengths() {
     #if "cu_seqlens_q" in has
     let begins = ends;
     ends = max(ends, record_ends(r));
-    let moved = (vec2(r > 0) & (begins != boundaries(max(r - 1, 0)))) | (vec2(r <= p.batch) & (ends != boundaries(min(r, p.batch))));
+    let moved = (vec2(r > 0) & (begins != boundaries(max(r - 1, 0))))
+        | (vec2(r <= p.batch) & (ends != boundaries(min(r, p.batch))));
     if (moved.x) {
       fault = IN_CU_SEQLENS_{{ "K" if transposed else "Q" }};
     } else if (moved.y && real && {{ "true" if "cu_seqlens_k" in has else "false" }}) {
@@ -189,7 +190,8 @@ fn divide(count: i32) -> vec4<i32> {
     records[r].flags |= select(0u, MERGED, merged);
     set_counts_before(r, counts);
     let tiles = row_tiles(record);
-    counts += parts * select(select(vec4(0, 0, tiles, 0), vec4(0, tiles, 0, 0), rows > LIGHT_ROWS), vec4(tiles, 0, 0, rows * sign(tiles)), merged);
+    counts += parts * select(select(vec4(0, 0, tiles, 0), vec4(0, tiles, 0, 0), rows > LIGHT_ROWS),
+                            vec4(tiles, 0, 0, rows * sign(tiles)), merged);
   }
   let offsets = scan(counts, false);
   for (var r = run.begin; r < run.end; r++) {

@@ -49,7 +49,8 @@ fn {{ side }}_run(step: i32, n: i32, run: i32) -> vec4<f32> {
 {{ adder("add_weighted", "sums", "value", value_runs) }}
 
 // Takes four keys into the own row's softmax, and their values into every row's sum.
-fn add_values(step: i32, state: ptr<function, State>, query: Query, products: vec4<f32>, first: i32, visible: vec4<bool>, lift: f32) {
+fn add_values(step: i32, state: ptr<function, State>, query: Query, products: vec4<f32>, first: i32,
+              visible: vec4<bool>, lift: f32) {
   let scores = select(vec4(LOWEST), score(query, products, first), visible);
   let shrink = raise(state, largest(scores));
   let own = select(vec4(0.0), weigh(*state, scores, lift), visible);

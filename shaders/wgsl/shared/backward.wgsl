@@ -56,7 +56,8 @@ struct Terms {
   gradients: vec4<f32>,
 }
 
-fn terms_of(item: Item, own: Own, turn: Turn, first: i32, s: vec4<f32>, dp: vec4<f32>, lse: vec4<f32>, delta: vec4<f32>, lift: f32) -> Terms {
+fn terms_of(item: Item, own: Own, turn: Turn, first: i32, s: vec4<f32>, dp: vec4<f32>,
+            lse: vec4<f32>, delta: vec4<f32>, lift: f32) -> Terms {
   let columns = first + vec4(0, 1, 2, 3);
   #if transposed
   let head = streamed(item, turn).head;

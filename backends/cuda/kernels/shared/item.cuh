@@ -16,7 +16,8 @@ DEVICE Interval tile_rows(const Params& p, int rows, int t) {
 // Narrows an item that stands for a whole sequence to tile t of its rows, and to its part of the keys that they see.
 DEVICE void take_tile(const Params& p, Item& item, int t) {
   // Transposed, it is the first rows that see the most.
-  const Interval rows = TRANSPOSED ? Interval{t * p.tile_rows, min((t + 1) * p.tile_rows, item.rows)} : tile_rows(p, item.rows, t);
+  const Interval rows =
+      TRANSPOSED ? Interval{t * p.tile_rows, min((t + 1) * p.tile_rows, item.rows)} : tile_rows(p, item.rows, t);
   item.index = tokens_in(p, rows.begin);
   item.member = rows.begin - item.index * p.group;
   item.token += item.index;

@@ -46,7 +46,9 @@ struct Partial {
         const u64 at = slot + min(first + part, count - 1) * step;
         const float2 theirs = __ldcg(reinterpret_cast<const float2*>(states + at * sizeof(State)));
         next[part].state = {theirs.x, first + part < count ? theirs.y : 0.f};
-        each(column, [&](int n, int) { next[part].out[n] = __ldcg(reinterpret_cast<const float4*>(outs + at * (4 * PARTIAL_WIDTH)) + 32 * n); });
+        each(column, [&](int n, int) {
+          next[part].out[n] = __ldcg(reinterpret_cast<const float4*>(outs + at * (4 * PARTIAL_WIDTH)) + 32 * n);
+        });
       }
       merge(next);
     }

@@ -48,7 +48,9 @@ struct Block {
 
   DEVICE int first_row() const { return warp % ROW_GROUPS * GROUP_ROWS; }
   DEVICE int head(Step step) const { return item.head * p.heads_per_kv + step.member; }
-  DEVICE Step next(Step step) const { return step.member + 1 < p.heads_per_kv ? Step{step.tile, step.member + 1} : Step{step.tile - 1, 0}; }
+  DEVICE Step next(Step step) const {
+    return step.member + 1 < p.heads_per_kv ? Step{step.tile, step.member + 1} : Step{step.tile - 1, 0};
+  }
   DEVICE bool has(Step step) const { return (step.tile + 1) * QUERIES > queries.begin; }
   DEVICE i64 index(Step step, int query) const { return query_index(p, item.sequence, item.key_origin + query, head(step)); }
 
@@ -92,7 +94,8 @@ struct Block {
   }
 
   DEVICE void pass_turn(Step step) const {
-    if (p.invariant && threadIdx.x == 32) store_release(&statistics[index(step, step.tile * QUERIES)].turn, item.index + item.rows);
+    if (p.invariant && threadIdx.x == 32)
+      store_release(&statistics[index(step, step.tile * QUERIES)].turn, item.index + item.rows);
   }
 
   // Each warp takes 32 queries, or all if there are fewer, and a share of the columns.
@@ -106,7 +109,8 @@ struct Block {
       u32 a[DOWN][4], b[4];
       UNROLL for (int i = 0; i < DOWN; i++) load_matrices_transposed(a[i], scores(n).block<true>(key, first_i + i));
       UNROLL for (int j = 0; j < ACROSS; j++) {
-        load_matrices_transposed(b, keys().block<false>(key, COLUMN_BLOCKS % ACROSS ? min(first_j + j, COLUMN_BLOCKS - 1) : first_j + j));
+        load_matrices_transposed(b,
+            keys().block<false>(key, COLUMN_BLOCKS % ACROSS ? min(first_j + j, COLUMN_BLOCKS - 1) : first_j + j));
         UNROLL for (int i = 0; i < DOWN; i++) mma(sums[i][j][0], a[i], b[0], b[1]), mma(sums[i][j][1], a[i], b[2], b[3]);
       }
     }
@@ -216,7 +220,8 @@ DEVICE void keep_gradient(const Block& block, SharedTile<TILE_ROWS, DIM> residen
   auto address = [&](int row) { return result.row(item.sequence, item.token + first_row + row, item.head); };
   if (item.flags & MERGED) {
     partials += i64(item.slot + item.part * item.slot_step + first_row) * GRADIENTS_WIDTH;
-    store_floats<ceil_div(DIM, 4) * 4, true>(sums, item.rows - first_row, [&](int row) { return partials + row * GRADIENTS_WIDTH; });
+    store_floats<ceil_div(DIM, 4) * 4, true>(sums, item.rows - first_row,
+        [&](int row) { return partials + row * GRADIENTS_WIDTH; });
   } else if (first_row < item.rows) {
     store_rows(sums, item.rows - first_row, result.format, resident.from(first_row), address);
   }
@@ -230,7 +235,8 @@ run(const __grid_constant__ Params p, const View k, const View v, const __grid_c
   const Item item = load_item(p, workspace, blockIdx.x, await_stream);
   if (item.rows == 0) return;
   const int warp = warp_index(), pair = 1 + warp % ROW_GROUPS;
-  Block block = {p, item, q, dout, slopes, dq_sums, workspace.part<Statistics>(0), {item.key_begin, item.key_end}, shared_address(memory), warp, 1.f};
+  Block block = {p, item, q, dout, slopes, dq_sums, workspace.part<Statistics>(0),
+                 {item.key_begin, item.key_end}, shared_address(memory), warp, 1.f};
 
   if (!block.queries.empty()) {
     UNROLL for (int turn = 0; turn < Keys::TURNS; turn++) {
@@ -245,7 +251,8 @@ run(const __grid_constant__ Params p, const View k, const View v, const __grid_c
 
   float* partials = workspace.part<float>(p.partials_at);
   if (warp < ROW_GROUPS) {
-    keep_gradient(block, block.values(), dv, partials + DV_START, (DROPOUT ? p.dropout_scale : 1.f) / (1 << LIFT), [&](auto& sums) {
+    keep_gradient(block, block.values(), dv, partials + DV_START,
+                  (DROPOUT ? p.dropout_scale : 1.f) / (1 << LIFT), [&](auto& sums) {
       OwnRows<Keys, false> keys = {block.keys().from(block.first_row())};
       block.stream<false>([&](Step step, int n) {
         Sums<QUERIES> scores = keys.times_transposed<QUERIES>(block.staged_queries(n));

@@ -61,7 +61,8 @@ struct Factors {
   // To and from the first rows of a tile.
   template <class Tile>
   DEVICE void load(Tile tile) {
-    UNROLL for (int n = 0; n < COLUMNS / 16 * BLOCKS; n++) load_matrices(at[n / BLOCKS][n % BLOCKS], tile.template block<false>(n % BLOCKS, n / BLOCKS));
+    UNROLL for (int n = 0; n < COLUMNS / 16 * BLOCKS; n++)
+      load_matrices(at[n / BLOCKS][n % BLOCKS], tile.template block<false>(n % BLOCKS, n / BLOCKS));
   }
 
   template <class Tile>
@@ -71,7 +72,8 @@ struct Factors {
 #if __CUDA_ARCH__ >= 900
       store_matrices(tile.template block<false>(i, j), at[j][i]);
 #else
-      UNROLL for (int m = 0; m < 4; m++) store_shared(tile.chunk(16 * i + m % 2 * 8 + lane() / 4, 2 * j + m / 2) + lane() % 4 * 4, at[j][i][m]);
+      UNROLL for (int m = 0; m < 4; m++)
+        store_shared(tile.chunk(16 * i + m % 2 * 8 + lane() / 4, 2 * j + m / 2) + lane() % 4 * 4, at[j][i][m]);
 #endif
     }
   }
@@ -86,7 +88,9 @@ struct SharedTile {
   static constexpr int TURNS = ceil_div(ROWS, COPIERS / 8);
   u32 start;
 
-  DEVICE static int copied_row(int turn) { return (COPIERS < THREADS ? threadIdx.x % COPIERS : threadIdx.x) / 8 + turn * (COPIERS / 8); }
+  DEVICE static int copied_row(int turn) {
+    return (COPIERS < THREADS ? threadIdx.x % COPIERS : threadIdx.x) / 8 + turn * (COPIERS / 8);
+  }
 
   DEVICE u32 chunk(u32 row, u32 c) const { return start + c / 8 * (ROWS * 128) + row * 128 + (c ^ row) % 8 * 16; }
 
