@@ -60,6 +60,25 @@ fn a_bad_tensor_is_named_with_what_was_found_and_expected() {
 }
 
 #[test]
+fn a_saved_tensor_of_the_wrong_shape_or_dtype_is_named() {
+    let (rows, lse) = (f16s(&[2, 5, 4, 64]), Layout::contiguous(DType::F32, &[2, 4, 5]));
+    let saved = || dense().with(Out, rows.clone()).with(Lse, lse.clone()).with(Dout, rows.clone());
+    let backward = |layouts| Problem::new(Operation::Backward, layouts, &Options::default());
+    backward(saved()).unwrap();
+    for (layouts, wanted) in [
+        (saved().with(Out, f16s(&[2, 4, 5, 64])), "`out`: found shape [2, 4, 5, 64]"),
+        (saved().with(Out, Layout::contiguous(DType::Bf16, rows.shape())), "`out`: found dtype bf16"),
+        (saved().with(Lse, Layout::contiguous(DType::F32, &[2, 5, 4])), "`lse`: found shape [2, 5, 4]"),
+        (saved().with(Lse, f16s(lse.shape())), "`lse`: found dtype f16, expected f32"),
+        (saved().with(Dout, Layout::contiguous(DType::F32, rows.shape())), "`dout`: found dtype f32, expected f16"),
+        (without(saved(), Lse), "`lse`: found nothing"),
+    ] {
+        let found = backward(layouts).unwrap_err().to_string();
+        assert!(found.contains(wanted), "{found}");
+    }
+}
+
+#[test]
 fn a_bad_option_is_named() {
     let plain = Options::default();
     for (options, wanted) in [

@@ -3,6 +3,7 @@
 mod conformance;
 mod cuda;
 mod errors;
+mod gradients;
 mod large;
 mod pages;
 mod serving;
