@@ -44,9 +44,14 @@ pub async fn adapters() -> Result<Vec<wgpu::Adapter>> {
 
 /// The features and limits with which tilefold is fastest on an adapter. Add your own to them.
 pub fn device_descriptor(adapter: &wgpu::Adapter) -> wgpu::DeviceDescriptor<'static> {
+    let (info, mut offered) = (adapter.get_info(), adapter.features());
+    // lavapipe offers matrices at every vector width, but with other than 8 lanes it refuses them or crashes.
+    if info.device_type == DeviceType::Cpu && info.subgroup_min_size != 8 {
+        offered.remove(Features::EXPERIMENTAL_COOPERATIVE_MATRIX);
+    }
     wgpu::DeviceDescriptor {
         label: Some("tilefold"),
-        required_features: adapter.features()
+        required_features: offered
             & (MATRIX_FEATURES | Features::TIMESTAMP_QUERY | Features::MEMORY_DECORATION_COHERENT),
         required_limits: adapter.limits(),
         // SAFETY: cooperative matrices are the one experimental feature, and are tried on a known problem before use.
