@@ -97,7 +97,7 @@ impl Subject {
         let invariant_bf16 = case.options.batch_invariant && dtype == Ok(DType::Bf16);
         match self.family {
             Family::Matrix => dtype == Ok(DType::F32) || invariant_bf16,
-            Family::Mma => dtype == Ok(DType::F32),
+            Family::Mma | Family::Hopper => dtype == Ok(DType::F32),
             _ => false,
         }
     }
@@ -113,7 +113,7 @@ impl Subject {
         let [after, again] =
             self.alone(|| Ok::<_, Failure>([self.execute(case, plan, &before)?, self.execute(case, plan, &before)?]))?;
         for (role, tensor) in after.iter() {
-            let reordered = role == Role::Dq && self.family == Family::Mma && !case.options.deterministic;
+            let reordered = role == Role::Dq && self.family.is_cuda() && !case.options.deterministic;
             if tensor.memory() != again.require(role)?.memory() && !reordered {
                 return Err(format!("`{role}` differs between two runs").into());
             }

@@ -62,6 +62,12 @@ pub enum Error {
 }
 
 impl Error {
+    /// The error for a kernel family that is not among a device's.
+    pub fn lacks_family(families: &[crate::Family], wanted: crate::Family) -> Self {
+        let known: Vec<_> = families.iter().map(|family| format!("`{family}`")).collect();
+        Error::Unsupported(format!("this device has the kernels {}, not `{wanted}`", known.join(" and ")))
+    }
+
     /// An [`Error::Invalid`].
     pub fn invalid(name: &'static str, found: impl Display, expected: impl Display) -> Self {
         Error::Invalid { name, found: found.to_string(), expected: expected.to_string() }

@@ -124,8 +124,20 @@ pub enum Family {
     Matrix,
     /// CUDA on `mma.sync`, for sm_80 and later.
     Mma,
+    /// CUDA on `wgmma` and tensor copies, for sm_90.
+    Hopper,
     /// The f64 reference on the CPU.
     Reference,
+}
+
+impl Family {
+    /// All but the reference.
+    pub const ON_GPUS: [Family; 4] = [Family::Core, Family::Matrix, Family::Mma, Family::Hopper];
+
+    /// Whether it belongs to the CUDA backend.
+    pub fn is_cuda(self) -> bool {
+        matches!(self, Family::Mma | Family::Hopper)
+    }
 }
 
 impl fmt::Display for Family {
@@ -138,7 +150,7 @@ impl FromStr for Family {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let known = [Family::Core, Family::Matrix, Family::Mma].into_iter().find(|family| family.to_string() == name);
-        known.ok_or_else(|| Error::invalid("kernels", name, "core, matrix or mma"))
+        let known = Family::ON_GPUS.into_iter().find(|family| family.to_string() == name);
+        known.ok_or_else(|| Error::invalid("kernels", name, "core, matrix, mma or hopper"))
     }
 }

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::{Error, Result};
 
-/// How a workgroup divides its tile among groups of threads. A group is a warp in the `mma` family, a subgroup in
+/// How a workgroup divides its tile among groups of threads. A group is a warp in `mma` and `hopper`, a subgroup in
 /// `matrix`, and the few threads that share some rows in `core`.
 ///
 /// As text it is the seven fields in order, such as `4x32,1x64,2,64,2`.
@@ -20,9 +20,10 @@ pub struct Tile {
     pub key_groups: u32,
     /// Keys that the workgroup takes at a time.
     pub keys: u32,
-    /// In `mma`, tiles of keys held in shared memory at once; in `matrix`, steps whose products are held at once.
+    /// On CUDA, tiles of keys held in shared memory at once; in `matrix`, steps whose products are held at once.
     pub stages: u32,
-    /// In `mma` and `matrix`, keys per sweep of the first product; in `core`, the most elements of a row that one thread holds.
+    /// In `mma` and `matrix`, keys per sweep of the first product; in `core`, the most elements of a row that one
+    /// thread holds; in `hopper`, tiles of rows held in shared memory at once.
     pub step: u32,
     /// Workgroups that are expected to share a multiprocessor.
     pub resident: u32,

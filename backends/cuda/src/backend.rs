@@ -132,7 +132,7 @@ impl Backend for CudaBackend {
     type Plan = CudaPlan;
 
     fn families(&self) -> Vec<Family> {
-        vec![Family::Mma]
+        self.gpu.families()
     }
 
     fn plan(&self, problem: &Problem) -> Result<CudaPlan> {

@@ -95,7 +95,8 @@ impl Compiler {
 
 fn flags(architecture: u32) -> [String; 4] {
     [
-        format!("--gpu-architecture=sm_{architecture}"),
+        // wgmma is part of sm_90 alone.
+        format!("--gpu-architecture=sm_{architecture}{}", if architecture == 90 { "a" } else { "" }),
         "--std=c++17".into(),
         "--disable-warnings".into(),
         "--device-as-default-execution-space".into(),

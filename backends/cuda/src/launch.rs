@@ -12,6 +12,8 @@ use crate::driver::Context;
 use crate::source::Key;
 
 const MOST_OPERANDS: usize = 10;
+/// The operands that `hopper` kernels stream. After their views, those kernels take a tensor map of each.
+const STREAMED: [&str; 2] = ["k", "v"];
 
 /// A loaded kernel.
 #[derive(Debug)]
@@ -21,6 +23,8 @@ pub(crate) struct Function {
     handle: sys::CUfunction,
     threads: u32,
     shared_bytes: u32,
+    /// The rows of a tensor copy, if it makes any.
+    box_rows: Option<u32>,
 }
 
 // SAFETY: the driver's modules may be used from any thread.
@@ -37,7 +41,7 @@ impl Function {
             let module = result::module::load_data(cubin.as_ptr().cast())?;
             let handle = result::module::get_function(module, c"run".into())?;
             result::function::set_function_attribute(handle, SHARED_BYTES, shared_bytes as i32)?;
-            Ok(Function { context: context.clone(), module, handle, threads, shared_bytes })
+            Ok(Function { context: context.clone(), module, handle, threads, shared_bytes, box_rows: key.box_rows() })
         })
     }
 
@@ -46,11 +50,20 @@ impl Function {
     /// # Safety
     /// The views must cover what the launch that `arguments` came from touches.
     pub unsafe fn launch(&self, arguments: &mut Arguments, overlap: bool, stream: Stream) -> Result<(), DriverError> {
-        let mut pointers = [(&raw mut arguments.params).cast::<c_void>(); 1 + MOST_OPERANDS];
+        let mut pointers = [(&raw mut arguments.params).cast::<c_void>(); 1 + MOST_OPERANDS + STREAMED.len()];
         pointers[1..]
             .iter_mut()
             .zip(&mut arguments.views)
             .for_each(|(pointer, view)| *pointer = (&raw mut *view).cast());
+        let mut maps = [sys::CUtensorMap { opaque: [0; 16] }; STREAMED.len()];
+        for ((map, streamed), pointer) in
+            maps.iter_mut().zip(arguments.streamed).zip(&mut pointers[1 + arguments.operands..])
+        {
+            if let (Some((place, width)), Some(rows)) = (streamed, self.box_rows) {
+                arguments.views[place].map(map, width, rows)?;
+            }
+            *pointer = (&raw mut *map).cast();
+        }
         // SAFETY: zero is a valid value of the plain C union.
         let mut value: sys::CUlaunchAttributeValue = unsafe { std::mem::zeroed() };
         value.programmaticStreamSerializationAllowed = 1;
@@ -68,7 +81,8 @@ impl Function {
             attrs: &mut attribute,
             numAttrs: overlap.into(),
         };
-        // SAFETY: every kernel takes the params and then one view for each of its operands, in this order.
+        // SAFETY: every kernel takes the params and then one view for each of its operands, in this order, and
+        // at most the maps after those.
         unsafe { sys::cuLaunchKernelEx(&config, self.handle, pointers.as_mut_ptr(), std::ptr::null_mut()) }.result()
     }
 }
@@ -110,6 +124,30 @@ impl View {
         };
         Ok(View { data: operand.offset * size, batch_stride, head_stride, token_stride: token_stride as u32, format })
     }
+
+    /// Describes this view's rows of `width` elements for copies of `rows` of them, 64 elements at a time. Kernels copy
+    /// only rows that exist, so the other axes need no bounds.
+    fn map(&self, map: &mut sys::CUtensorMap, width: u32, rows: u32) -> Result<(), DriverError> {
+        const UNBOUNDED: u64 = 1 << 31;
+        // SAFETY: the arrays have the lengths that four axes need, and the driver only reads them.
+        unsafe {
+            sys::cuTensorMapEncodeTiled(
+                map,
+                sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                4,
+                self.data as *mut c_void,
+                [width.into(), UNBOUNDED, UNBOUNDED, UNBOUNDED].as_ptr(),
+                [self.token_stride.into(), self.head_stride, self.batch_stride].as_ptr(),
+                [64, rows, 1, 1].as_ptr(),
+                [1; 4].as_ptr(),
+                sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        }
+        .result()
+    }
 }
 
 /// A launch's arguments.
@@ -118,22 +156,37 @@ pub(crate) struct Arguments {
     blocks: u32,
     params: Params,
     pub views: [View; MOST_OPERANDS],
+    operands: usize,
+    /// Which view each of [`STREAMED`] is, unless it is empty, and the elements of its rows.
+    streamed: [Option<(usize, u32)>; STREAMED.len()],
 }
 
 impl Arguments {
     /// The arguments, and which view each operand of the launch is.
     pub fn new(launch: &Launch) -> Result<(Self, Vec<usize>)> {
-        let mut views = [View::default(); MOST_OPERANDS];
+        let (mut views, mut streamed) = ([View::default(); MOST_OPERANDS], [None; STREAMED.len()]);
         let place = |operand: &Operand| {
             let index = launch.kernel.operands().iter().position(|&name| name == operand.name);
             let index = index.expect("the planner names only a kernel's own operands");
             views[index] = View::new(operand)?;
-            if launch.variant.page_size > 0 && ["k", "v"].contains(&operand.name) {
+            if launch.variant.page_size > 0 && STREAMED.contains(&operand.name) {
                 Error::check_limit("the bytes between pages", views[index].batch_stride, u32::MAX.into())?;
+            }
+            if let Some(n) = STREAMED.iter().position(|&name| name == operand.name && !operand.bytes.is_empty()) {
+                streamed[n] = Some((index, [launch.variant.head_dim, launch.variant.value_dim][n]));
             }
             Ok(index)
         };
         let places = launch.operands.iter().map(place).collect::<Result<_>>()?;
-        Ok((Arguments { blocks: launch.workgroups, params: launch.params, views }, places))
+        Ok((
+            Arguments {
+                blocks: launch.workgroups,
+                params: launch.params,
+                views,
+                operands: launch.kernel.operands().len(),
+                streamed,
+            },
+            places,
+        ))
     }
 }

@@ -1,46 +1,91 @@
 //! The kernels' text, and the constants that specialise it.
 
 use std::fmt::Write;
+use std::ops::Range;
+use std::sync::LazyLock;
 
 use tilefold_core::DType;
 use tilefold_core::plan::{self, HELPER_THREADS, Kernel, Launch, Placement, Variant};
+
+use crate::tiles::{Job, hopper, mma};
 
 macro_rules! files {
     ($($name:literal,)*) => { &[$(($name, include_str!(concat!("../kernels/", $name))),)*] };
 }
 
-/// Every kernel file, by the name that includes it.
-pub(crate) const FILES: &[(&str, &str)] = files![
+const WRITTEN: &[(&str, &str)] = files![
     "ptx/copy.cuh",
+    "ptx/hopper.cuh",
     "ptx/mma.cuh",
     "ptx/scalar.cuh",
     "ptx/sync.cuh",
     "shared/combine.cu",
     "shared/delta.cu",
     "shared/finish_dq.cu",
+    "shared/gradient.cuh",
     "shared/item.cuh",
     "shared/lengths.cuh",
     "shared/mask.cuh",
     "shared/merge.cu",
+    "shared/merge.cuh",
     "shared/pages.cu",
     "shared/partial.cuh",
     "shared/place.cu",
+    "shared/progress.cuh",
     "shared/rows.cuh",
     "shared/schedule.cu",
     "shared/score.cuh",
     "shared/sink_gradient.cu",
+    "shared/softmax.cuh",
     "shared/state.cuh",
     "shared/statistics.cuh",
     "shared/status.cuh",
     "shared/sum.cu",
+    "shared/tile.cuh",
     "shared/view.cuh",
+    "shared/warp.cuh",
     "sm80/backward.cu",
     "sm80/decode.cu",
     "sm80/forward.cu",
-    "sm80/softmax.cuh",
-    "sm80/tile.cuh",
-    "sm80/warp.cuh",
+    "sm80/product.cuh",
+    "sm80/stream.cuh",
+    "sm90/backward.cu",
+    "sm90/forward.cu",
+    "sm90/pipeline.cuh",
+    "sm90/product.cuh",
 ];
+
+/// Every kernel file, by the name that includes it.
+pub(crate) static FILES: LazyLock<Vec<(&str, &str)>> =
+    LazyLock::new(|| [WRITTEN, &[("generated/wgmma.cuh", wgmma().leak())]].concat());
+
+/// The forms of `wgmma` at every width, as `ptx/hopper.cuh` describes them.
+fn wgmma() -> String {
+    let form = |width: u32, held: bool, adds: bool| {
+        let (name, access) = if adds { ("wgmma_add", '+') } else { ("wgmma", '=') };
+        let list = |range: Range<u32>, item: &dyn Fn(u32) -> String| range.map(item).collect::<Vec<_>>().join(", ");
+        let (sums, numbered) = (width / 2, &|n| format!("%{n}"));
+        let (d, outputs) = (list(0..sums, numbered), list(0..sums, &|n| format!(r#""{access}f"(d[{}][{}])"#, n / 4, n % 4)));
+        let ([b, a_turned, b_turned, a], adds) = ([0, 1, 2, 3].map(|n| sums + n), u32::from(adds));
+        let (parameter, inputs, left, turns) = match held {
+            true => {
+                let (inputs, left) = (list(0..4, &|n| format!(r#""r"(a[{n}])"#)), list(a..a + 4, numbered));
+                ("const u32 (&a)[4]", inputs, format!("{{{left}}}"), format!("%{b_turned}"))
+            }
+            false => ("u32 a", r#""r"(a)"#.into(), "a".into(), format!("%{a_turned}, %{b_turned}")),
+        };
+        format!(
+            r#"template <bool A_TURNED, bool B_TURNED>
+DEVICE void {name}(float (&d)[{width} / 8][4], {parameter}, u32 b) {{
+  asm volatile("{{ .reg .b64 a, b; mov.b64 a, {{%{a}, " DESCRIPTOR_HIGH "}}; mov.b64 b, {{%{b}, " DESCRIPTOR_HIGH "}};"
+      "wgmma.mma_async.sync.aligned.m64n{width}k16.f32." ELEMENT "." ELEMENT " {{{d}}}, {left}, b, {adds}, 1, 1, {turns}; }}"
+      : {outputs} : "r"(b), "n"(int(A_TURNED)), "n"(int(B_TURNED)), {inputs});
+}}
+"#
+        )
+    };
+    (16..=256).step_by(16).flat_map(|width| (0..4).map(move |n| form(width, n & 1 != 0, n & 2 != 0))).collect()
+}
 
 /// Everything that a compiled kernel depends on, but for the architecture.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -72,6 +117,8 @@ impl Key {
         let places = |how: Placement| self.kernel == Kernel::Place(how);
         let numbers = [
             ("HELPER_THREADS", HELPER_THREADS),
+            ("THREADS", self.threads()),
+            ("BOX_ROWS", self.box_rows().unwrap_or(0)),
             ("ROW_GROUPS", tile.row_groups),
             ("GROUP_ROWS", tile.group_rows),
             ("KEY_GROUPS", tile.key_groups),
@@ -88,6 +135,8 @@ impl Key {
             ("ALIGNED", variant.aligned),
             ("LISTED", variant.listed),
             ("FUSED", variant.fused),
+            ("SHARING", variant.sharing),
+            ("PERSISTENT", variant.persistent),
             ("TRANSPOSED", variant.transposed),
             ("ACCUMULATE", variant.accumulate),
             ("SOFTCAP", variant.softcap),
@@ -116,6 +165,8 @@ impl Key {
         match self.kernel {
             Kernel::Pages => "shared/pages.cu",
             Kernel::Schedule => "shared/schedule.cu",
+            Kernel::Attend if self.is_hopper() => "sm90/forward.cu",
+            Kernel::Gradient if self.is_hopper() => "sm90/backward.cu",
             Kernel::Attend if self.variant.tile.key_groups > 1 => "sm80/decode.cu",
             Kernel::Attend => "sm80/forward.cu",
             Kernel::Gradient => "sm80/backward.cu",
@@ -129,19 +180,29 @@ impl Key {
         }
     }
 
-    /// Threads in a block.
+    /// Whether it is a tiled kernel of the `hopper` family, which alone is persistent.
+    pub fn is_hopper(&self) -> bool {
+        self.variant.persistent && self.variant.tile.rows() > 0
+    }
+
+    /// The rows of one tensor copy, if the kernel streams by them. Short runs are quicker to copy row by row.
+    pub fn box_rows(&self) -> Option<u32> {
+        let Variant { tile, page_size, aligned, .. } = self.variant;
+        let whole = |rows: &u32| tile.keys.is_multiple_of(*rows) && page_size.is_multiple_of(*rows);
+        (1..=tile.keys / 16).rev().map(|runs| 16 * runs).find(whole).filter(|_| self.is_hopper() && aligned)
+    }
+
+    /// Threads in a block. `hopper` has a warpgroup that loads, and in the backward pass one for dQ.
     pub fn threads(&self) -> u32 {
-        let tile = self.variant.tile;
-        if tile.rows() == 0 { HELPER_THREADS } else { 32 * tile.row_groups * tile.key_groups }
+        let (tile, backward) = (self.variant.tile, self.kernel == Kernel::Gradient);
+        let serving = if self.is_hopper() { 128 << u32::from(backward) } else { 0 };
+        if tile.rows() == 0 { HELPER_THREADS } else { 32 * tile.row_groups * tile.key_groups + serving }
     }
 
     /// Dynamic shared memory.
     pub fn shared_bytes(&self) -> u32 {
-        crate::tiles::shared_bytes(
-            self.kernel == Kernel::Gradient,
-            self.variant.tile,
-            self.variant.head_dim,
-            self.variant.value_dim,
-        )
+        let Variant { tile, head_dim, value_dim, .. } = self.variant;
+        let job = Job { backward: self.kernel == Kernel::Gradient, head_dim, value_dim };
+        if self.is_hopper() { hopper::shared_bytes(job, tile) } else { mma::shared_bytes(job, tile) }
     }
 }

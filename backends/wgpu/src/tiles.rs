@@ -1,6 +1,6 @@
 //! The family and the tile that each problem gets. Tuned on an H100.
 
-use tilefold_core::plan::{Demand, Limits, Program, Target, Variant};
+use tilefold_core::plan::{Demand, Dispatch, Limits, Program, Target, Variant};
 use tilefold_core::{DType, Error, Family, Operation, Problem, Result, Stage, Tile};
 use tilefold_shaders::{Geometry, Key};
 
@@ -138,11 +138,7 @@ impl Profile {
     pub fn program(&self, problem: &Problem) -> Result<Program> {
         let (shape, options) = (problem.shape(), problem.options());
         if let Some(family) = options.kernels.filter(|family| !self.families().contains(family)) {
-            let known: Vec<_> = self.families().iter().map(|family| format!("`{family}`")).collect();
-            return Err(Error::Unsupported(format!(
-                "this device has the kernels {}, not `{family}`",
-                known.join(" and ")
-            )));
+            return Err(Error::lacks_family(&self.families(), family));
         }
         let variant = Variant {
             head_dim: shape.head_dim as u32,
@@ -181,6 +177,7 @@ impl Profile {
                 redo,
                 light,
                 merges: if self.abilities.coherent { FUSED_PARTS } else { 0 },
+                dispatch: Dispatch::Unordered,
                 slices: Some(slices),
                 processors: self.processors,
                 limits,

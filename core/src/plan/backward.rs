@@ -7,8 +7,8 @@
 use super::builder::{Builder, Call, scratch};
 use super::forward::variant;
 use super::region::{Axis, Extent, View};
-use super::sweep::{Sweep, most_keys};
-use super::{HELPER_THREADS, Kernel, Params, Variant};
+use super::sweep::{PROGRESS_BYTES, Sweep, most_keys};
+use super::{Dispatch, HELPER_THREADS, Kernel, Params, Variant};
 use crate::Role::{self, *};
 use crate::{Error, Result};
 
@@ -21,6 +21,9 @@ pub(super) fn differentiate(builder: &mut Builder) -> Result<()> {
     Error::check_limit("the number of queries times heads in a backward pass", rows, builder.binding_bytes() / 32)?;
     let fused = builder.target.slices.is_none();
     let sums = builder.reserve(if fused { rows * 4 * shape.head_dim.next_multiple_of(16) as u64 } else { 0 });
+    // Persistent workgroups count their items. Without a list, the first kernel clears that counter.
+    let counts = builder.target.dispatch == Dispatch::Persistent && !shape.packed && rows > 0;
+    let counter = counts.then(|| scratch("arrivals", &builder.reserve(PROGRESS_BYTES)));
     let statistics = builder.reserve(rows * 16);
     let (sums, start) = (fused.then(|| scratch("dq_sums", &sums)), statistics.start);
     let statistics = scratch("statistics", &statistics);
@@ -28,7 +31,9 @@ pub(super) fn differentiate(builder: &mut Builder) -> Result<()> {
     let plain = Variant { accumulate: problem.options().accumulate, ..Variant::default() };
 
     let mut views = vec![builder.query_rows(Dout)?, builder.query_rows(Out)?, statistics.clone()];
-    views.extend([builder.statistics(Lse)?, builder.statistics(Dlse)?, sums.clone()].into_iter().flatten());
+    views.extend(
+        [builder.statistics(Lse)?, builder.statistics(Dlse)?, sums.clone(), counter.clone()].into_iter().flatten(),
+    );
     let delta = Call { kernel: Kernel::Delta, variant: Variant { head_dim, value_dim, ..Variant::default() }, views };
     builder.spread_rows(&delta, builder.extent(), HELPER_THREADS / ROW_THREADS)?;
     if problem.has(Dsinks) {
@@ -39,7 +44,7 @@ pub(super) fn differentiate(builder: &mut Builder) -> Result<()> {
 
     let Some([query_slices, key_slices]) = builder.target.slices else {
         let mut sweep = pass(builder, true, [0, 1], start)?;
-        sweep.main.views.extend(sums.clone());
+        sweep.main.views.extend([sums.clone(), counter].into_iter().flatten());
         let schedule = sweep.schedule(builder)?;
         let mut views = vec![builder.query_rows(Dq)?.written(), scratch("records", &schedule.records)];
         views.extend(sums);

@@ -75,8 +75,10 @@ impl Kernel {
                 "status",
                 "arrivals",
             ],
-            Kernel::Delta => &["dout", "out", "lse", "dlse", "statistics", "dq_sums"],
-            Kernel::Gradient => &["q", "dout", "k", "v", "first", "second", "alibi_slopes", "workspace", "dq_sums"],
+            Kernel::Delta => &["dout", "out", "lse", "dlse", "statistics", "dq_sums", "arrivals"],
+            Kernel::Gradient => {
+                &["q", "dout", "k", "v", "first", "second", "alibi_slopes", "workspace", "dq_sums", "arrivals"]
+            }
             Kernel::Sum => &["first", "second", "workspace"],
             Kernel::FinishDq => &["dq", "records", "dq_sums"],
             Kernel::SinkGradient => &["sinks", "dsinks", "statistics"],
@@ -103,6 +105,8 @@ pub struct Variant {
     pub listed: bool,
     /// Whether the main kernel merges split tiles itself, by counters that the schedule clears.
     pub fused: bool,
+    /// Whether it belongs to a sweep with [`Dispatch::Persistent`](super::Dispatch::Persistent).
+    pub persistent: bool,
     /// Tokens in a page, or 0 without pages.
     pub page_size: u32,
     /// Whether a launch covers only a region of the problem.

@@ -31,6 +31,17 @@ pub struct Limits {
     pub flops_per_processor: f64,
 }
 
+/// How the workgroups of a tiled kernel come by their items.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dispatch {
+    /// Each has one, and none can wait for another.
+    Unordered,
+    /// Each has one, and they start in order. So workgroups after the last item can merge the partial results.
+    Ordered,
+    /// As many as fit the device take one item after another, and then merge the partial results.
+    Persistent,
+}
+
 /// The device and the main kernel that a problem is planned for.
 #[derive(Clone, Copy, Debug)]
 pub struct Target {
@@ -45,6 +56,8 @@ pub struct Target {
     pub light: Option<Tile>,
     /// Up to how many parts of a listed tile with key groups the forward kernel is to merge itself.
     pub merges: u32,
+    /// How the main kernel's workgroups get their items.
+    pub dispatch: Dispatch,
     /// In how many slices of their columns the backward pass computes dQ, and dK and dV. With `None`, one pass computes
     /// all three.
     pub slices: Option<[u32; 2]>,
@@ -133,6 +146,11 @@ impl Demand {
             band: if masked { seen * shape.group() as u64 } else { u64::MAX },
             units: (total.div_ceil(queries * sharers).max(1) * shape.kv_heads) as u64,
         }
+    }
+
+    /// Whether the problem is so small that only latency counts, so that it is best spread as thinly as it can be.
+    pub fn is_tiny(&self, processors: u32) -> bool {
+        self.units * self.rows.div_ceil(8) * self.keys.max(64) <= u64::from(processors) * 128
     }
 
     /// Whether the problem keeps a device busy with this tile, if need be by splitting long runs of keys.

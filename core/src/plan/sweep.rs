@@ -8,13 +8,13 @@ use std::ops::Range;
 use super::abi::{Item, Record};
 use super::builder::{Builder, Call, UNBOUNDED, chunks, scratch, status};
 use super::region::{Axis, Extent, Region, View};
-use super::{Kernel, Params, Variant};
+use super::{Dispatch, Kernel, Params, Variant};
 use crate::{Addressing, Error, Problem, Result, Tile};
 
 /// The keys and values that workgroups running side by side should fit in.
 const CACHE_BYTES: u64 = 16 << 20;
 /// The fewest pairs of a sequence and a head that run side by side in a deterministic fused backward pass.
-const ORDERED_SECTION: i32 = 8;
+const ORDERED_SECTION: u64 = 8;
 /// Tiles of at most this many rows are bound by memory, and their partial results are cheap.
 pub(super) const NARROW_ROWS: u32 = 16;
 /// The fewest keys that are worth a part, under a narrow and under a wide tile.
@@ -23,6 +23,9 @@ const PART_KEYS: [u32; 2] = [64, 512];
 const NARROW_WAVES: u64 = 4;
 /// The most scratch memory for partial results that splitting may take.
 const PARTIAL_BYTES: u64 = 256 << 20;
+
+/// The counters that come before those of each split tile.
+pub(super) const PROGRESS_BYTES: u64 = 16;
 
 /// The most keys that a sequence is expected to have.
 pub(super) fn most_keys(problem: &Problem) -> usize {
@@ -64,6 +67,8 @@ pub(super) struct Schedule {
     chunk: u64,
     /// How many of the list's first items the finishing kernel has to look at.
     merged: u64,
+    /// Workgroups after the main kernel's items, which merge instead.
+    mergers: u64,
     workspace: Range<u64>,
     pub records: Range<u64>,
     pub pages: Range<u64>,
@@ -117,11 +122,36 @@ impl Sweep {
         (batches * rows, if self.params.packed != 0 { ragged } else { batches * rows.div_ceil(tile) })
     }
 
+    /// How many pairs of a sequence and a head of a dense problem run side by side.
+    fn section(&self, builder: &Builder) -> u64 {
+        let target = builder.target;
+        let units = (self.extent[Axis::Batch as usize] * self.extent[Axis::Head as usize]).clamp(1, 1 << 20);
+        let uneven = self.params.left != UNBOUNDED || self.params.right != UNBOUNDED;
+        let cached = if uneven { (CACHE_BYTES / (self.keys * self.pair_flops).max(1)).clamp(1, units) } else { 1 };
+        if self.main.variant.transposed {
+            // Blocks that take turns at dQ should not start together.
+            let ordered = target.slices.is_none() && self.params.invariant != 0;
+            return cached.max(if ordered { ORDERED_SECTION } else { 1 });
+        }
+        if target.dispatch != Dispatch::Persistent || !uneven {
+            return cached;
+        }
+        // A fixed assignment evens out if the sections are alike, and each fills the device twice.
+        let tiles = (self.extent[Axis::Token as usize] * self.params.group as u64).div_ceil(self.tile().rows().into());
+        let least = cached.max((2 * self.resident(builder)).div_ceil(tiles.max(1)));
+        units.div_ceil(((units + least / 2) / least).max(1))
+    }
+
+    /// How many workgroups fill the device.
+    fn resident(&self, builder: &Builder) -> u64 {
+        (builder.target.processors * self.tile().resident).into()
+    }
+
     /// Decides how keys are split, in `params`.
     fn split(&mut self, builder: &Builder, piece: Extent) {
         let (tile, options) = (self.tile(), builder.problem.options());
         let narrow = tile.rows() <= NARROW_ROWS;
-        let wave = (u64::from(builder.target.processors * tile.resident) / piece[Axis::Head as usize]).max(1);
+        let wave = (self.resident(builder) / piece[Axis::Head as usize]).max(1);
         let streams = if self.main.variant.transposed { self.params.heads_per_kv as u32 } else { 1 };
         let part_tiles = PART_KEYS[usize::from(!narrow)].div_ceil(tile.keys).div_ceil(streams);
         let useful = (self.reach().div_ceil(tile.keys.into()) / u64::from(part_tiles)).max(1);
@@ -194,24 +224,13 @@ impl Sweep {
             piece[Axis::Head as usize] = piece[Axis::Head as usize].min(heads.max(1));
         }
         self.main.variant.partial_pool = cuts > 1 && self.main.variant.page_size > 0;
-        let key_bytes = self.keys * self.pair_flops;
-        // Blocks that take turns at dQ should not start together.
-        let ordered = self.main.variant.transposed && builder.target.slices.is_none() && self.params.invariant != 0;
-        let uneven = self.params.left != UNBOUNDED || self.params.right != UNBOUNDED;
         let params = &mut self.params;
         (params.tile_rows, params.tile_keys, params.cuts) = (tile.rows() as i32, tile.keys as i32, cuts as i32);
         params.group = if self.main.variant.transposed { 1 } else { piece[Axis::Member as usize] as i32 };
         params.group_shift = (params.group as u32).next_power_of_two().ilog2();
         params.group_magic = (1u64 << (31 + params.group_shift)).div_ceil(params.group as u64) as u32;
-        params.section = if uneven {
-            (CACHE_BYTES / key_bytes.max(1))
-                .clamp(1, (self.extent[Axis::Batch as usize] * self.extent[Axis::Head as usize]).clamp(1, 1 << 20))
-                as i32
-        } else {
-            1
-        };
-        params.section = params.section.max(if ordered { ORDERED_SECTION } else { 1 });
         params.sharing &= u32::from(piece == self.extent);
+        self.params.section = self.section(builder) as i32;
         self.split(builder, piece);
 
         let start = self.start;
@@ -242,13 +261,19 @@ impl Sweep {
         let slots = if self.listed() { bounds.merged_rows * heads } else { bounds.merged * heads * rows_each }
             .min(chunk * rows_each)
             * cuts;
-        let can_merge = self.main.kernel == Kernel::Attend
-            && tile.key_groups > 1
-            && self.params.wave as u32 <= builder.target.merges;
-        let fused = can_merge && self.listed() && self.params.sharing == 0 && piece == self.extent && bounds.merged > 0;
+        let dispatch = builder.target.dispatch;
+        let persistent = dispatch == Dispatch::Persistent;
+        // In decode, the last part of a tile to finish can merge the others.
+        let by_last =
+            tile.key_groups > 1 && self.params.wave as u32 <= builder.target.merges && self.params.sharing == 0;
+        let can_merge = self.main.kernel == Kernel::Attend && (by_last || dispatch != Dispatch::Unordered);
+        let fused = can_merge && self.listed() && piece == self.extent && bounds.merged > 0;
+        let mergers =
+            if fused && !by_last && !persistent { self.resident(builder).min(bounds.merged * heads) } else { 0 };
         self.main.variant.fused = fused;
         for Call { variant, .. } in [&mut self.main, &mut self.finish] {
-            (variant.cut, variant.sharing) = (piece != self.extent, self.params.sharing != 0);
+            (variant.cut, variant.sharing, variant.persistent) =
+                (piece != self.extent, self.params.sharing != 0, persistent);
         }
         let flags = if self.redo.is_some() { chunk.min(bounds.items * heads) } else { 0 };
         let items = builder.reserve(if self.listed() { bounds.items * size_of::<Item>() as u64 } else { 0 });
@@ -261,7 +286,9 @@ impl Sweep {
         let workspace = start..builder.reserved().end;
         Error::check_limit("the schedule's size in bytes", workspace.end - start, builder.binding_bytes())?;
         Error::check_limit("the number of tiles", bounds.items * heads, i32::MAX as u64 / 2)?;
-        let arrivals = fused.then(|| scratch("arrivals", &builder.reserve(bounds.merged * heads * 8)));
+        let counts = fused || persistent && self.listed();
+        let arrivals =
+            counts.then(|| scratch("arrivals", &builder.reserve(PROGRESS_BYTES + bounds.merged * heads * 8)));
         self.main.views.extend(arrivals.clone());
         if self.listed() {
             self.prepare(builder, [&records, &pages, &items], arrivals)?;
@@ -271,6 +298,7 @@ impl Sweep {
             piece,
             chunk,
             merged: if fused { 0 } else { bounds.merged },
+            mergers,
             workspace,
             records,
             pages,
@@ -314,7 +342,7 @@ impl Sweep {
 impl Schedule {
     /// Adds the launches that compute.
     pub fn launch(self, builder: &mut Builder) {
-        let Schedule { mut sweep, piece, chunk, merged, workspace, .. } = self;
+        let Schedule { mut sweep, piece, chunk, merged, mergers, workspace, .. } = self;
         for call in [&mut sweep.main, &mut sweep.finish] {
             call.views.push(scratch("workspace", &workspace));
         }
@@ -336,7 +364,8 @@ impl Schedule {
             for work in chunks(items * heads, chunk) {
                 for (cut, keys) in (0..).zip(region.pieces(piece, key_axes)) {
                     let params = Params { cut, ..sweep.params };
-                    builder.launch(&sweep.main, params, &keys, work.clone());
+                    let most = if sweep.main.variant.persistent { sweep.resident(builder) } else { u64::MAX };
+                    builder.launch(&sweep.main, params, &keys, work.start..(work.end + mergers).min(most));
                     if let Some((call, repeats)) = &redo {
                         builder.launch(call, params, &keys, work.start..work.start + (work.end - work.start) * repeats);
                     }

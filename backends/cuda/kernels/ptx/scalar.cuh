@@ -7,6 +7,7 @@ using i64 = long long;
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 #define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define INFINITE __int_as_float(0x7f800000)
 
@@ -16,6 +17,11 @@ constexpr u32 WHOLE_WARP = 0xffffffff;
 
 DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 DEVICE int clamp(int x, int low, int high) { return min(max(x, low), high); }
+
+DEVICE int lane() { return threadIdx.x % 32; }
+// Tells the compiler that a warp's lanes agree.
+DEVICE int uniform(int x) { return __shfl_sync(WHOLE_WARP, x, 0); }
+DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

@@ -1,11 +1,13 @@
-// Writes each query row's statistics, and clears its sums of dQ. Eight threads share a row.
+// Writes each query row's statistics, and clears its sums of dQ and the main kernel's counter. Eight threads share a row.
+#include "shared/progress.cuh"
 #include "shared/rows.cuh"
 #include "shared/statistics.cuh"
 
 KERNEL(HELPER_THREADS)
 run(const Params p, const View dout, const View out, const View lse, const View dlse, const View statistics,
-    const View dq_sums) {
+    const View dq_sums, const View arrivals) {
   await_stream();
+  if (arrivals && blockIdx.x == 0 && threadIdx.x == 0) progress_of(arrivals).claimed = 0;
   const Quad quad(p, 8);
   const i64 index = query_index(p, quad.batch, quad.token, quad.head);
   float product = 0.f, peak = 0.f;

@@ -29,7 +29,8 @@ DEVICE void take_tile(const Params& p, Item& item, int t) {
   item.key_begin = own.begin, item.key_end = own.end;
 }
 
-// A dense problem goes section by section, and through a section's longest tiles first.
+// A dense problem goes section by section, and through a section's longest tiles first. Where persistent blocks have
+// fixed items, every other section goes the other way, so that neighbouring items are about as long.
 DEVICE Item dense_item(const Params& p, u32 work) {
   const u32 rows = p.queries * p.group, tiles = ceil_div(rows, TILE_ROWS ? TILE_ROWS : p.tile_rows);
   const u32 tile_index = p.parts == 1 ? work : work / p.parts, first_unit = tile_index / (tiles * p.section) * p.section;
@@ -45,7 +46,8 @@ DEVICE Item dense_item(const Params& p, u32 work) {
   item.parts = p.parts;
   item.flags = p.parts > 1 ? MERGED : 0;
   item.slot = tile_index * p.parts * min(int(rows), p.tile_rows);
-  take_tile(p, item, within / units);
+  const bool turned = PERSISTENT && !TRANSPOSED && (p.batch * p.heads - 1 - first_unit) / p.section % 2;
+  take_tile(p, item, turned ? tiles - 1 - within / units : within / units);
   return item;
 }
 

@@ -4,6 +4,7 @@
 // record r shares with those after it. The list holds the items that leave partial results, then the others.
 #include "shared/item.cuh"
 #include "shared/lengths.cuh"
+#include "shared/progress.cuh"
 #include "shared/status.cuh"
 
 constexpr int SATURATED = 0x3fffffff;
@@ -213,7 +214,10 @@ run(const Params p, const View cu_q, const View cu_k, const View cached, const V
   __syncthreads();
   const int4 totals = divide(p, records, count);
   __syncthreads();
-  // The counters by which a tile's parts find out which of them finished last.
-  for (int n = threadIdx.x; arrivals && n < totals.x * p.heads; n += HELPER_THREADS) arrivals.at<int2>(n) = {};
+  if (arrivals) {
+    const int merged = totals.x * p.heads, all = merged + (totals.y + totals.z) * p.heads;
+    if (threadIdx.x == 0) arrivals.at<int4>(0) = {0, 0, all, merged};
+    for (int n = threadIdx.x; n < merged; n += HELPER_THREADS) *reinterpret_cast<int2*>(progress_of(arrivals).parts[n]) = {};
+  }
   for (int n = threadIdx.x; n < p.capacity; n += HELPER_THREADS) items.at<Item>(n) = list_item(p, records, count, totals, n);
 }

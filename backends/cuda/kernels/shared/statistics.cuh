@@ -9,7 +9,7 @@ struct __align__(16) Statistics {
   // The largest magnitude in the row of dout and in dlse.
   float peak;
   // In deterministic mode, for the first row of a tile: the key up to which its dQ has been added.
-  int turn;
+  u32 turn;
 };
 
 // A row of dQ's f32 sums. Each 16 columns are in the order in which a warp's lanes hold them.

@@ -3,8 +3,9 @@
 // Every warp has all the rows, and streams its own share of each tile's keys through a ring of its own, with no barrier.
 // At the end the warps meet in shared memory, after which each thread has a few elements of a row. If the tile is split
 // and FUSED, the last of its blocks to finish also merges their results, in a fixed order, which saves a second launch.
-#include "shared/partial.cuh"
-#include "sm80/warp.cuh"
+// A shared prefix has parts in other tiles, so there the blocks after the list merge.
+#include "shared/merge.cuh"
+#include "sm80/stream.cuh"
 
 constexpr int RING_BYTES = STAGES * STAGE_BYTES;
 // The threads that share a row, and what each has of it.
@@ -16,7 +17,7 @@ constexpr int ONE_ROUND_LOADS = 48 * 128;
 // Keys and values are copied in groups of their own, and each buffer is refilled as soon as it has been read.
 // `started` is called once the first copies are under way.
 template <class Started>
-DEVICE void stream_keys(Warp& warp, const Stream& stream, u32 ring, int own_key, Started started) {
+DEVICE void stream_keys(Warp& warp, OwnQueries& queries, const Stream& stream, u32 ring, int own_key, Started started) {
   const Interval by_all = warp.seen_between(GROUP_ROWS - 1, 0);
   int first_key = (stream.keys.end - 1) / KEYS * KEYS + own_key, stage = 0;
   auto fetch = [&](int first, auto copy) {
@@ -39,7 +40,7 @@ DEVICE void stream_keys(Warp& warp, const Stream& stream, u32 ring, int own_key,
     Factors<WARP_KEYS> weights;
     await_copies<2 * STAGES - 1>();
     __syncwarp();
-    if (real) warp.weigh(weights, warp.score(at, first_key), first_key, by_all.covers(first_key, WARP_KEYS));
+    if (real) warp.weigh(weights, score(warp, queries, at, first_key), first_key, by_all.covers(first_key, WARP_KEYS));
     __syncwarp();
     fetch(later, [&] { stream.fetch_keys(at, later, later_pages); });
     await_copies<2 * STAGES - 1>();
@@ -68,7 +69,7 @@ DEVICE void merge_parts(const Params& p, const Item& item, View out, View lse, V
   }
   int count = min(run, item.parts - first);
   for (int round = 0;; round++) {
-    if (!arrives_last(&arrivals.at<u32>(2 * (blockIdx.x - (item.part - first) * p.heads) + round), count)) return;
+    if (!arrives_last(&progress_of(arrivals).parts[blockIdx.x - (item.part - first) * p.heads][round], count)) return;
     const bool final = round == 1 || count == item.parts;
     // Whole rows at a time, and all reads before any write, because a row's threads share its state.
     for (int base = 0; base < item.rows; base += THREADS / QUADS) {
@@ -91,25 +92,27 @@ run(const __grid_constant__ Params p, const View q, const __grid_constant__ View
     const View out, const View lse, const __grid_constant__ View slopes, const View sinks, const View workspace,
     const View arrivals) {
   extern __shared__ __align__(128) float memory[];
+  if (FUSED && SHARING && merge_after_list(p, out, lse, sinks, workspace, arrivals)) return;
   const Item item = load_item(p, workspace, blockIdx.x, await_stream);
   if (item.rows == 0) return;
   const int group = warp_index();
   const Queries queries = {shared_address(memory)};
-  Warp warp = {p, item, slopes, 0, {queries}, Softmax(p, LIFT)};
+  Warp warp = {p, &item, slopes, 0, Softmax(p, LIFT)};
+  OwnQueries own = {queries};
 
   if (item.key_begin < item.key_end) {
     const Stream stream(p, item, k, v, workspace);
     fetch_queries(p, item, q, queries);
     commit_copies();
     while (true) {
-      stream_keys(warp, stream, queries.start + Queries::BYTES + group * RING_BYTES, group * WARP_KEYS, [&] {
+      stream_keys(warp, own, stream, queries.start + Queries::BYTES + group * RING_BYTES, group * WARP_KEYS, [&] {
         if (warp.softmax.lift != LIFT) return;
         await_copies<2 * STAGES>();
         __syncthreads();
-        warp.queries.hold();
+        own.hold();
       });
       if (!__any_sync(WHOLE_WARP, warp.overflowed())) break;
-      warp.lower();
+      warp.restart(LOWERED);
     }
   }
 
@@ -138,5 +141,7 @@ run(const __grid_constant__ Params p, const View q, const __grid_constant__ View
     if (item.flags & MERGED) total.store(p, workspace, item.slot + item.part * item.slot_step + r, column);
     else total.finish(p, item, r, column, out, lse, sinks);
   }
-  if (FUSED && item.flags & MERGED) merge_parts(p, item, out, lse, sinks, workspace, arrivals);
+  if (!FUSED || !(item.flags & MERGED)) return;
+  if (SHARING) announce_part(arrivals);
+  else merge_parts(p, item, out, lse, sinks, workspace, arrivals);
 }

@@ -1,17 +1,14 @@
-// Tiles of 16-bit rows in shared memory, and a warp's two products with them.
+// Tiles of 16-bit rows in shared memory, and a warp's rows in registers. mma.sync and wgmma lay both out alike.
 #pragma once
 #include "ptx/copy.cuh"
 #include "ptx/mma.cuh"
-#include "shared/view.cuh"
+#include "shared/item.cuh"
 
-constexpr int THREADS = 32 * ROW_GROUPS * KEY_GROUPS;
+// The warps that hold rows. In `hopper`, others come after them.
+constexpr int WARPS = ROW_GROUPS * KEY_GROUPS;
 // A warp's rows come in blocks of 16, of which a lane holds two rows each. With 8 rows, half a block idles.
 constexpr int BLOCKS = ceil_div(GROUP_ROWS, 16), LANE_ROWS = GROUP_ROWS / 8;
 constexpr int REGISTERS = 65536 / (THREADS * RESIDENT) < 255 ? 65536 / (THREADS * RESIDENT) : 255;
-
-DEVICE int lane() { return threadIdx.x % 32; }
-// The shuffle tells the compiler that a warp's lanes agree.
-DEVICE int warp_index() { return __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0); }
 
 // A warp's f32 accumulators: GROUP_ROWS by COLUMNS.
 template <int COLUMNS>
@@ -24,13 +21,19 @@ struct Sums {
   DEVICE static int row(int r) { return r * 8 + lane() / 4; }
   DEVICE static int column(int n) { return n / 2 * 8 + n % 2 + lane() % 4 * 2; }
 
-  // A bit for each of a lane's elements whose column is at least `begin` and below `end`.
-  DEVICE static u32 columns_in(int begin, int end) {
-    auto below = [](int limit) {
-      const u32 x = clamp(limit - column(0), 0, COLUMNS);
-      return u32((1ull << (x / 8 * 2 + min(x % 8, 2u))) - 1);
-    };
-    return below(end) & ~below(begin);
+  // Calls f(n) for each of a lane's elements of a row whose column is outside `begin..end`. A word has a bit for each.
+  template <class F>
+  DEVICE static void each_outside(int begin, int end, F f) {
+    UNROLL for (int first = 0; first < PER_ROW; first += 32) {
+      auto below = [&](int limit) {
+        const u32 x = clamp(limit - column(first), 0, 128);
+        return u32((1ull << (x / 8 * 2 + min(x % 8, 2u))) - 1);
+      };
+      const u32 inside = below(end) & ~below(begin);
+      UNROLL for (int n = first; n < first + 32; n++) {
+        if (n < PER_ROW && !(inside >> (n - first) & 1)) f(n);
+      }
+    }
   }
 
   template <class F>
@@ -105,9 +108,10 @@ struct SharedTile {
     return row;
   }
 
-  // Starts this thread's copies of one row, from its `own_part` on, padding the row with zeros.
+  // Starts this thread's copies of one row, from its `own_part` on, padding the row with zeros. A row that is
+  // not `wanted` is all zeros.
   template <bool ONCE = false>
-  DEVICE void fetch(int turn, const char* source) const {
+  DEVICE void fetch(int turn, const char* source, bool wanted = true) const {
     const u32 row = copied_row(turn), c = threadIdx.x % 8;
     if (ROWS % (COPIERS / 8) && row >= ROWS) return;
     const u32 first = COPIERS % 64 ? chunk(row, c) : chunk(copied_row(0), c) + turn * (COPIERS * 16);
@@ -116,9 +120,10 @@ struct SharedTile {
       if (WIDTH % 64 && e >= WIDTH) continue;
       if (ALIGNED) {
         const bool real = DIM == WIDTH || e < DIM;
-        copy_async<ONCE>(to, real ? source + panel * 128 : source - c * 16, real);
+        copy_async<ONCE>(to, real ? source + panel * 128 : source - c * 16, real && wanted);
       } else {
-        auto element = [&](int n) { return e + n < DIM ? u32(reinterpret_cast<const u16*>(source)[panel * 64 + n]) : 0u; };
+        const u16* from = reinterpret_cast<const u16*>(source) + panel * 64;
+        auto element = [&](int n) { return wanted && e + n < DIM ? u32(from[n]) : 0u; };
         UNROLL for (int n = 0; n < 8; n += 2) store_shared(to + 2 * n, element(n) | element(n + 1) << 16);
       }
     }
@@ -133,59 +138,6 @@ struct SharedTile {
     return start + ((row * 128 + (c ^ row) % 8 * 16) ^ (j % 4 * 32)) + j / 4 * (ROWS * 128) + i * 16 * 128;
   }
 };
-
-// A warp's own rows of a tile, as the left side of products. They stay in registers if HELD.
-template <class Tile, bool HELD>
-struct OwnRows {
-  Tile tile;
-  Factors<HELD ? Tile::WIDTH : 16> held;
-
-  DEVICE void read(u32 (&a)[BLOCKS][4], int j) const {
-    UNROLL for (int i = 0; i < BLOCKS; i++) load_matrices(a[i], tile.template block<false>(i, j));
-  }
-
-  DEVICE void hold() {
-    UNROLL for (int j = 0; HELD && j < Tile::WIDTH / 16; j++) read(held.at[j], j);
-  }
-
-  // These rows times the transpose of another tile's first COLUMNS rows, in sweeps of STEP so that the arithmetic on
-  // one sweep's results can overlap the next.
-  template <int COLUMNS, class Other>
-  DEVICE Sums<COLUMNS> times_transposed(Other other) {
-    constexpr int SWEEP = STEP < COLUMNS ? STEP : COLUMNS;
-    Sums<COLUMNS> sums;
-    UNROLL for (int first = 0; first < COLUMNS / 16; first += SWEEP / 16) {
-      UNROLL for (int j = 0; j < Tile::WIDTH / 16; j++) {
-        auto& a = held.at[HELD ? j : 0];
-        if (!HELD) read(a, j);
-        UNROLL for (int n = first; n < first + SWEEP / 16; n++) {
-          u32 b[4];
-          load_matrices(b, other.template block<true>(n, j));
-          UNROLL for (int i = 0; i < BLOCKS; i++) {
-            mma(sums.at[i][2 * n], a[i], b[0], b[1]);
-            mma(sums.at[i][2 * n + 1], a[i], b[2], b[3]);
-          }
-        }
-      }
-    }
-    return sums;
-  }
-};
-
-// sums += factors times a tile's first ROWS rows.
-template <int ROWS, class Tile>
-DEVICE void add_product(Sums<Tile::WIDTH>& sums, const Factors<ROWS>& factors, Tile tile) {
-  UNROLL for (int j = 0; j < ROWS / 16; j++) {
-    UNROLL for (int n = 0; n < Tile::WIDTH / 16; n++) {
-      u32 b[4];
-      load_matrices_transposed(b, tile.template block<false>(j, n));
-      UNROLL for (int i = 0; i < BLOCKS; i++) {
-        mma(sums.at[i][2 * n], factors.at[j][i], b[0], b[1]);
-        mma(sums.at[i][2 * n + 1], factors.at[j][i], b[2], b[3]);
-      }
-    }
-  }
-}
 
 // Writes the first `rows` of a warp's rows as floats, where `address` says.
 template <int DIM, bool PAIRS, bool ADDS = false, int WIDTH, class Address>
@@ -204,14 +156,12 @@ DEVICE void store_floats(Sums<WIDTH>& sums, int rows, Address address) {
 }
 
 // The same in a result's dtype. 16-bit rows pass through `staging`, which is the warp's alone, to leave in whole lines.
-template <int ROWS, int DIM, int WIDTH, class Address>
-DEVICE void store_rows(Sums<WIDTH>& sums, int rows, Format format, SharedTile<ROWS, DIM> staging, Address address) {
+template <int DIM, int WIDTH, class Address>
+DEVICE void store_rows(Sums<WIDTH>& sums, int rows, Format format, SharedTile<TILE_ROWS, DIM> staging, Address address) {
   if (format == AS_F32) return store_floats<DIM, ALIGNED, ACCUMULATE>(sums, rows, address);
-  UNROLL for (int r = 0; r < LANE_ROWS; r++) {
-    UNROLL for (int c = 0; c < WIDTH / 8; c++) {
-      store_shared(staging.chunk(sums.row(r), c) + lane() % 4 * 4, pack(sums(r, 2 * c), sums(r, 2 * c + 1)));
-    }
-  }
+  Factors<WIDTH> rounded;
+  rounded.round(sums);
+  rounded.store(staging);
   u64 own[ceil_div(GROUP_ROWS, 32)];
   UNROLL for (int first = 0; first < GROUP_ROWS; first += 32) own[first / 32] = u64(address(first + lane()));
   __syncwarp();

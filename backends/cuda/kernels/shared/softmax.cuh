@@ -6,7 +6,7 @@
 #pragma once
 #include "shared/score.cuh"
 #include "shared/state.cuh"
-#include "sm80/tile.cuh"
+#include "shared/tile.cuh"
 
 // Weights are lifted away from underflow, and may rise this many more binary orders before a tile is redone.
 constexpr float LIFT = BF16 ? 16.f : 4.f, HEADROOM = BF16 ? 30.f : 11.f;

@@ -1,0 +1,85 @@
+// The asynchronous instructions of sm_90a: memory barriers, tensor copies, and what surrounds a warpgroup's products.
+#pragma once
+#include "ptx/scalar.cuh"
+
+DEVICE void init_barrier(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+// Waits for the end of the barrier's phase of this parity. A new barrier is in an even phase.
+DEVICE void await_phase(u32 barrier, u32 parity) {
+  asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra AGAIN; }" ::"r"(barrier),
+               "r"(parity)
+               : "memory");
+}
+
+// True in one lane of a converged warp.
+DEVICE bool elected() {
+  u32 chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
+
+// One arrival for the whole warp.
+DEVICE void arrive(u32 barrier) {
+  __syncwarp();
+  if (elected()) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Keeps the barrier's phase from ending before this thread's cp.async copies have.
+DEVICE void expect_copies(u32 barrier) { asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory"); }
+
+// The same for tensor copies of this many bytes.
+DEVICE void expect_bytes(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// The driver's description of a tensor of rows, whose axes are element, token, head and batch.
+struct __align__(64) TensorMap {
+  u64 opaque[16];
+};
+
+DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
+// Data that is read only `once` is the first to leave L2.
+DEVICE u64 cache_policy(bool once) {
+  u64 first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  return once ? first : normal;
+}
+
+// Starts a copy of the map's box from `at` on.
+DEVICE void copy_box(u32 to, const TensorMap& map, int4 at, u32 barrier, u64 policy) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+               "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+               "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "l"(policy)
+               : "memory");
+}
+
+// Orders ordinary writes to shared memory, and those of cp.async, before what products and tensor copies do with it.
+DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Changes how many registers each thread of this warpgroup has, from FROM.
+template <int FROM, int TO>
+DEVICE void set_registers() {
+  if constexpr (TO > FROM) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(TO));
+  if constexpr (TO < FROM) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(TO));
+}
+
+DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits until at most PENDING of this warp's committed groups are unfinished.
+template <int PENDING>
+DEVICE void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// d (64xN) = a (64x16) * b (16xN), plus d in `wgmma_add`. An operand in shared memory is the low word of its descriptor, and is
+// TURNED if its rows run along the sum. An asm statement has to list each register, so `source.rs` writes these out:
+//   template <bool A_TURNED, bool B_TURNED> void wgmma(float (&d)[N / 8][4], u32 a, u32 b);
+//   template <bool A_TURNED, bool B_TURNED> void wgmma(float (&d)[N / 8][4], const u32 (&a)[4], u32 b);
+// The high word says that groups of 8 rows lie 1024 bytes apart, and are swizzled as a SharedTile's are.
+#define DESCRIPTOR_HIGH "0x40000040"
+#include "generated/wgmma.cuh"

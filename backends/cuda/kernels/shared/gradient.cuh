@@ -1,0 +1,152 @@
+// What the backward kernels share. Their rows are keys, and they stream tiles of queries, last first and member by member.
+#pragma once
+#include "ptx/sync.cuh"
+#include "shared/score.cuh"
+#include "shared/statistics.cuh"
+#include "shared/tile.cuh"
+
+constexpr int QUERIES = KEYS;
+// f16 has little range, so probabilities are lifted by this many binary orders, and gradients by `Block::gain`.
+constexpr int LIFT = BF16 ? 0 : 10;
+// Whether the probabilities that reach dV differ from those that reach the scores' gradients.
+constexpr bool TWO_WEIGHTS = SOFTCAP || DROPOUT;
+
+// One tile of queries of one head.
+struct Step {
+  int tile, member;
+};
+
+// The gain that puts the largest element of dout that a block will see at 2^4.
+DEVICE float gain_for(float peak) {
+  return __int_as_float((2 * 127 + 3 - LIFT - clamp(__float_as_int(peak) >> 23, 127 - 24, 127 + 16)) << 23);
+}
+
+// One warp's view of an item.
+struct Block {
+  const Params& p;
+  const Item& item;
+  const View& slopes;
+  Statistics* statistics;
+  Interval queries;
+  int first_row;
+  // What turns a lifted probability times (dP - delta) into the score's gradient as it is stored.
+  float gain;
+
+  DEVICE int head(Step step) const { return item.head * p.heads_per_kv + step.member; }
+  DEVICE Step first() const { return {(queries.end - 1) / QUERIES, 0}; }
+  DEVICE Step next(Step step) const {
+    return step.member + 1 < p.heads_per_kv ? Step{step.tile, step.member + 1} : Step{step.tile - 1, 0};
+  }
+  DEVICE bool has(Step step) const { return (step.tile + 1) * QUERIES > queries.begin; }
+  DEVICE i64 index(Step step, int query) const { return query_index(p, item.sequence, item.key_origin + query, head(step)); }
+
+  // Queries outside the item's range stand for its nearest one, and are masked.
+  DEVICE int query(Step step, int row) const { return clamp(step.tile * QUERIES + row, queries.begin, queries.end - 1); }
+
+  // The peak of this warp's share of the queries, if THREADS threads look.
+  template <int THREADS>
+  DEVICE float find_peak() const {
+    float peak = 0.f;
+    for (int member = 0; member < p.heads_per_kv; member++) {
+      const Statistics* rows = statistics + index({0, member}, 0);
+      for (int n = queries.begin + threadIdx.x % THREADS; n < queries.end; n += THREADS) peak = fmaxf(peak, rows[n].peak);
+    }
+    return __uint_as_float(__reduce_max_sync(WHOLE_WARP, __float_as_uint(peak)));
+  }
+
+  DEVICE float unlift_gradient() const { return BF16 ? 1.f : fast_reciprocal(gain * (1 << LIFT)); }
+
+  // In deterministic mode, blocks add to the run of dQ that starts at `query` in the order of their keys. The item before
+  // this one got its block first, so it cannot be waiting for this one's place.
+  DEVICE void await_turn(Step step, int query) const {
+    if (item.index == 0 || query >= item.position + p.right) return;
+    while (load_acquire(&statistics[index(step, query)].turn) != item.index) {}
+  }
+
+  DEVICE void pass_turn(Step step, int query) const {
+    store_release(&statistics[index(step, query)].turn, item.index + item.rows);
+  }
+
+  // Adds a 16 by 16 block of dQ to its f32 sums. `sums` is where this lane's part of its first query's row starts.
+  DEVICE void add_dq(float* sums, const float (&left)[4], const float (&right)[4], int first_query, bool wanted) const {
+    UNROLL for (int r = 0; r < 2; r++) {
+      const float4 run = {left[2 * r], left[2 * r + 1], right[2 * r], right[2 * r + 1]};
+      const bool real = wanted && queries.covers(first_query + lane() / 4 + 8 * r, 1);
+      add_atomically(sums + 8 * r * SUMS_WIDTH, BF16 ? run : run * unlift_gradient(), real);
+    }
+  }
+
+  DEVICE float* sums_of(const View& dq_sums, Step step, int first_query) const {
+    return &dq_sums.at<float>(index(step, first_query + lane() / 4) * SUMS_WIDTH + lane() % 4 * 4);
+  }
+
+  // Turns products into probabilities, given the shared address of each query's lse. `hand_over` gets those that reach
+  // the scores' gradients, which include the softcap's derivative and are negative where dropped.
+  template <class HandOver>
+  DEVICE void weigh(Sums<QUERIES>& scores, Factors<QUERIES>& weights, Step step, u32 numbers, HandOver hand_over) const {
+    const int first_query = step.tile * QUERIES, position = item.position + first_row;
+    const float slope = ALIBI ? *slopes.row<float>(item.sequence, 0, head(step)) : 0.f;
+    Sums<QUERIES> handed;
+    UNROLL for (int pair = 0; pair < scores.PER_ROW; pair += 2) {
+      const float2 lse = load_shared_pair(numbers + 4 * scores.column(pair));
+      UNROLL for (int e = pair; e < pair + 2; e++) {
+        const int query = first_query + scores.column(e);
+        UNROLL for (int r = 0; r < LANE_ROWS; r++) {
+          // Rounded as the forward pass rounded it, so that a huge score cancels its own lse.
+          const float plain = SOFTCAP ? capped(p, scores(r, e)) : __fmul_rn(scores(r, e), p.scale);
+          const float score = with_alibi(plain, slope, position + scores.row(r) - query);
+          const float weight = fast_exp2(fmaf(__fsub_rn(score, e % 2 ? lse.y : lse.x), LOG2_E, LIFT));
+          const float turned = plain * fast_reciprocal(p.softcap), sloped = SOFTCAP ? weight * (1.f - turned * turned) : weight;
+          const u32 key = key_hash(p, item.index + first_row + scores.row(r));
+          const bool gone = dropped(p, query_hash(p, item.sequence, head(step), query), key);
+          scores(r, e) = gone ? 0.f : weight;
+          handed(r, e) = gone ? -fabsf(sloped) : SOFTCAP && DROPOUT ? fabsf(sloped) : sloped;
+        }
+      }
+    }
+    const Interval by_all = seen(p, queries, position + GROUP_ROWS - 1, position);
+    if (!by_all.covers(first_query, QUERIES) || first_row + GROUP_ROWS > item.rows) {
+      UNROLL for (int r = 0; r < LANE_ROWS; r++) {
+        const Interval own = seen(p, queries, position + scores.row(r), position + scores.row(r));
+        const int end = first_row + scores.row(r) < item.rows ? own.end - first_query : 0;
+        scores.each_outside(own.begin - first_query, end, [&](int e) { scores(r, e) = handed(r, e) = 0.f; });
+      }
+    }
+    weights.round(TWO_WEIGHTS ? handed : scores);
+    hand_over(weights);
+    if (TWO_WEIGHTS) weights.round(scores);
+  }
+
+  // Turns what was handed over into the scores' gradients, given dP. Each query's delta comes after all the lses.
+  DEVICE void differentiate(Sums<QUERIES>& products, Factors<QUERIES>& gradients, u32 numbers) const {
+    const float all = BF16 ? 1.f : gain, kept = DROPOUT ? all * p.dropout_scale : all;
+    UNROLL for (int pair = 0; pair < products.PER_ROW; pair += 2) {
+      const float2 delta = load_shared_pair(numbers + 4 * (QUERIES + products.column(pair)));
+      UNROLL for (int e = pair; e < pair + 2; e++) {
+        UNROLL for (int r = 0; r < LANE_ROWS; r++) {
+          const float handed = gradients.element(r, e), product = DROPOUT && handed < 0.f ? 0.f : products(r, e);
+          products(r, e) = (DROPOUT ? fabsf(handed) : handed) * (product * kept - (e % 2 ? delta.y : delta.x) * all);
+        }
+      }
+    }
+    gradients.round(products);
+  }
+
+  // Writes this warp's rows of dV or of dK, or their partial sums. Its rows of the tile at `staging` are overwritten.
+  template <bool OF_VALUES, int WIDTH>
+  DEVICE void write(Sums<WIDTH>& sums, const View& result, const View& workspace, u32 staging) const {
+    constexpr int DIM = OF_VALUES ? VALUE_DIM : HEAD_DIM;
+    float factor = OF_VALUES ? (DROPOUT ? p.dropout_scale : 1.f) / (1 << LIFT) : p.scale * unlift_gradient();
+    if (item.flags & BAD) factor = p.nan;
+    sums.each([&](float& sum, int, int) { sum *= factor; });
+    if (item.flags & MERGED) {
+      const i64 slot = item.slot + item.part * item.slot_step + first_row;
+      float* partials = workspace.part<float>(p.partials_at) + slot * GRADIENTS_WIDTH + (OF_VALUES ? DV_START : 0);
+      store_floats<ceil_div(DIM, 4) * 4, true>(sums, item.rows - first_row,
+                                               [&](int row) { return partials + row * GRADIENTS_WIDTH; });
+    } else if (first_row < item.rows) {
+      store_rows(sums, item.rows - first_row, result.format, SharedTile<TILE_ROWS, DIM>{staging}.from(first_row),
+                 [&](int row) { return result.row(item.sequence, item.token + first_row + row, item.head); });
+    }
+  }
+};

@@ -1,0 +1,113 @@
+// One warp's rows in a forward kernel: from products to weights, and from sums to results.
+#pragma once
+#include "shared/softmax.cuh"
+
+using Output = Sums<ceil_div(VALUE_DIM, 16) * 16>;
+
+struct Warp {
+  const Params& p;
+  const Item* item;
+  const View& slopes;
+  int first_row;
+  Softmax softmax;
+  Output out;
+
+  DEVICE Row row(int r) const { return Row(p, *item, first_row + Output::row(r)); }
+
+  // The keys that some position from that of row `first` to that of row `last` sees.
+  DEVICE Interval seen_between(int first, int last) const {
+    const Row from(p, *item, first_row + first), to(p, *item, first_row + last);
+    return seen(p, {item->key_begin, item->key_end}, item->position + from.step, item->position + to.step);
+  }
+
+  // Turns products into scores, unless a scale is all that they need.
+  template <int N>
+  DEVICE void score(Sums<N>& scores, int first_key) const {
+    UNROLL for (int r = 0; SCALED_EARLY && r < LANE_ROWS; r++) {
+      const float slope = ALIBI ? *slopes.row<float>(item->sequence, 0, row(r).head) : 0.f;
+      const int distance = item->position + row(r).step - first_key;
+      UNROLL for (int n = 0; n < scores.PER_ROW; n++) {
+        scores(r, n) = with_alibi(capped(p, scores(r, n)), slope, distance - scores.column(n));
+      }
+    }
+  }
+
+  template <int N>
+  DEVICE void round(Factors<N>& weights, Sums<N>& scores, int first_key) const {
+    UNROLL for (int r = 0; DROPOUT && r < LANE_ROWS; r++) {
+      const u32 query = query_hash(p, item->sequence, row(r).head, item->index + row(r).step);
+      UNROLL for (int n = 0; n < scores.PER_ROW; n++) {
+        if (dropped(p, query, key_hash(p, first_key + scores.column(n)))) scores(r, n) = 0.f;
+      }
+    }
+    weights.round(scores);
+  }
+
+  // The softmax's step that takes no maximum, for a steady warp and a tile that needs no mask.
+  template <int N>
+  DEVICE bool try_weigh(Factors<N>& weights, Sums<N> scores, int first_key) {
+    return softmax.try_weigh(scores, [&] { round(weights, scores, first_key); });
+  }
+
+  // The step that takes one.
+  template <int N>
+  DEVICE void weigh(Factors<N>& weights, Sums<N> scores, int first_key, bool unmasked) {
+    UNROLL for (int r = 0; !unmasked && r < LANE_ROWS; r++) {
+      const Interval own = seen_between(Output::row(r), Output::row(r));
+      scores.each_outside(own.begin - first_key, own.end - first_key, [&](int n) { scores(r, n) = -INFINITE; });
+    }
+    softmax.weigh(p, scores, out);
+    round(weights, scores, first_key);
+  }
+
+  // Whether this lane's sums have overflowed under good weights, so that it is worth starting over at LOWERED.
+  DEVICE bool overflowed() {
+    float probe[LANE_ROWS] = {};
+    bool any = false;
+    out.each([&](float o, int r, int) { probe[r] = fmaf(o, 0.f, probe[r]); });
+    UNROLL for (int r = 0; r < LANE_ROWS; r++) any |= probe[r] != 0.f && softmax.sum[r] >= 0.f;
+    return BF16 && softmax.lift == LIFT && any;
+  }
+
+  DEVICE void restart(float lift) { softmax = Softmax(p, lift), out = {}; }
+
+  // A row's state, and what turns its sums into its output.
+  DEVICE State finish(int r, float& factor) const {
+    const State state = softmax.finish(r, factor);
+    if (DROPOUT) factor *= p.dropout_scale;
+    return state;
+  }
+
+  // Writes the results, or the partial ones. The warp's own rows of the tile at `staging` are overwritten.
+  DEVICE void write(const View& result, const View& lse, const View& sinks, const View& workspace, u32 staging) {
+    const int rows = item->rows - first_row;
+    if (rows <= 0) return;
+    const bool partial = item->flags & MERGED;
+    State states[LANE_ROWS];
+    float factors[LANE_ROWS];
+    UNROLL for (int r = 0; r < LANE_ROWS; r++) states[r] = finish(r, factors[r]);
+
+    const i64 slot = item->slot + item->part * item->slot_step + first_row;
+    // The four lanes that share rows finish one each.
+    UNROLL for (int first = 0; first < LANE_ROWS; first += 4) {
+      const int own = first + lane() % 4;
+      const bool writes = own < LANE_ROWS && Output::row(own) < rows;
+      State state = states[first];
+      UNROLL for (int r = first + 1; r < min(first + 4, LANE_ROWS); r++) {
+        state = {r == own ? +states[r].top : +state.top, r == own ? +states[r].sum : +state.sum};
+      }
+      float share = 1.f;
+      if (!partial) share = finish_row(p, *item, row(own), state, sinks, lse, writes);
+      else if (writes) workspace.part<State>(p.states_at)[slot + Output::row(own)] = state;
+      UNROLL for (int r = first; r < min(first + 4, LANE_ROWS); r++) factors[r] *= __shfl_sync(WHOLE_WARP, share, r, 4);
+    }
+    out.each([&](float& o, int r, int) { o *= factors[r]; });
+    if (partial) {
+      float* partials = workspace.part<float>(p.partials_at) + slot * PARTIAL_WIDTH;
+      store_floats<PARTIAL_WIDTH, true>(out, rows, [&](int row) { return partials + row * PARTIAL_WIDTH; });
+    } else {
+      store_rows(out, rows, result.format, SharedTile<TILE_ROWS, VALUE_DIM>{staging}.from(first_row),
+                 [&](int row) { return Row(p, *item, first_row + row).in(result, *item); });
+    }
+  }
+};

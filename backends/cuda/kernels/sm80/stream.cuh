@@ -1,0 +1,74 @@
+// What the two forward kernels share: streaming keys through shared memory, and a warp's scores against them.
+#pragma once
+#include "shared/warp.cuh"
+#include "sm80/product.cuh"
+
+constexpr int WARP_KEYS = KEYS / KEY_GROUPS;
+
+using Queries = SharedTile<TILE_ROWS, HEAD_DIM>;
+// Warps that take the same keys copy them together.
+using Keys = SharedTile<WARP_KEYS, HEAD_DIM, 32 * ROW_GROUPS>;
+using Values = SharedTile<WARP_KEYS, VALUE_DIM, 32 * ROW_GROUPS>;
+
+constexpr int STAGE_BYTES = Keys::BYTES + Values::BYTES;
+constexpr bool HOLDS_QUERIES = BLOCKS * (Values::WIDTH / 2 + WARP_KEYS / 2 + Queries::WIDTH / 4) + 44 <= REGISTERS;
+using OwnQueries = OwnRows<Queries, HOLDS_QUERIES>;
+
+DEVICE void fetch_queries(const Params& p, const Item& item, const View& q, Queries tile) {
+  UNROLL for (int turn = 0; turn < Queries::TURNS; turn++) {
+    tile.fetch(turn, Queries::own_part(Row(p, item, Queries::copied_row(turn)).in(q, item)));
+  }
+}
+
+// Copies runs of keys and values. Keys outside the item's range repeat its nearest one, and are masked.
+struct Stream {
+  const View &k, &v;
+  const char *k_rows, *v_rows;
+  const int* pages;
+  Interval keys;
+
+  // The pages of this thread's rows, which are read a while ahead of their use.
+  struct Pages {
+    u32 at[Keys::TURNS] = {};
+  };
+
+  DEVICE Stream(const Params& p, const Item& item, const View& k, const View& v, const View& workspace)
+      : k(k), v(v), keys{item.key_begin, item.key_end} {
+    const int batch = PAGE_SIZE ? 0 : item.key_batch;
+    k_rows = Keys::own_part(k.row(batch, item.key_origin, item.head));
+    v_rows = Values::own_part(v.row(batch, item.key_origin, item.head));
+    pages = workspace.part<int>(p.pages_at) + i64(item.sequence) * p.table_width;
+  }
+
+  DEVICE u32 key(int first, int turn) const { return clamp(first + Keys::copied_row(turn), keys.begin, keys.end - 1); }
+
+  DEVICE Pages look_up(int first) const {
+    Pages found;
+    UNROLL for (int turn = 0; PAGE_SIZE && turn < Keys::TURNS; turn++) {
+      // All of a short run lies in one page.
+      const bool same = turn && PAGE_SIZE % WARP_KEYS == 0;
+      found.at[turn] = same ? found.at[0] : pages[key(first, turn) / max(PAGE_SIZE, 1)];
+    }
+    return found;
+  }
+
+  template <class Tile>
+  DEVICE void fetch(Tile tile, const View& tensor, const char* rows, int first, const Pages& found) const {
+    UNROLL for (int turn = 0; turn < Keys::TURNS; turn++) {
+      const u64 page = found.at[turn], row = PAGE_SIZE ? key(first, turn) % max(PAGE_SIZE, 1) : key(first, turn);
+      // Where warps share no keys, no key is read twice.
+      tile.template fetch<(KEY_GROUPS > 1)>(turn, rows + page * u32(tensor.batch_stride) + row * tensor.token_stride);
+    }
+  }
+
+  DEVICE void fetch_keys(u32 stage, int first, const Pages& found) const { fetch(Keys{stage}, k, k_rows, first, found); }
+  DEVICE void fetch_values(u32 stage, int first, const Pages& found) const {
+    fetch(Values{stage + Keys::BYTES}, v, v_rows, first, found);
+  }
+};
+
+DEVICE Sums<WARP_KEYS> score(const Warp& warp, OwnQueries& queries, u32 stage, int first_key) {
+  Sums<WARP_KEYS> scores = queries.times_transposed<WARP_KEYS>(Keys{stage});
+  warp.score(scores, first_key);
+  return scores;
+}

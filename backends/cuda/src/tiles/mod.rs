@@ -1,0 +1,146 @@
+//! What a GPU offers, and the family and tile that each problem gets on it.
+
+pub(crate) mod hopper;
+pub(crate) mod mma;
+
+use tilefold_core::plan::{Demand, Dispatch, Limits, Program, Target};
+use tilefold_core::{DType, Error, Family, Operation, Problem, Result, Stage, Tile};
+
+use crate::source::Key;
+
+/// The facts about an NVIDIA GPU that plans depend on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Gpu {
+    /// The compute capability, as in 90 for sm_90.
+    pub architecture: u32,
+    /// Multiprocessors.
+    pub processors: u32,
+    /// The most shared memory that a block can have.
+    pub shared_bytes: u32,
+}
+
+/// Tiles in order of preference, for heads up to a width and problems up to a number of rows.
+struct Entry {
+    width: u32,
+    rows: u64,
+    tiles: &'static [Tile],
+}
+
+const fn entry(width: u32, rows: u64, tiles: &'static [Tile]) -> Entry {
+    Entry { width, rows, tiles }
+}
+
+/// What a tiled kernel has to do, whatever its tile.
+#[derive(Clone, Copy)]
+pub(crate) struct Job {
+    pub backward: bool,
+    pub head_dim: u32,
+    pub value_dim: u32,
+}
+
+impl Job {
+    /// The shared memory of a key, and of a value.
+    fn row_bytes(self) -> [u32; 2] {
+        [self.head_dim, self.value_dim].map(|dim| dim.div_ceil(64) * 128)
+    }
+}
+
+impl Gpu {
+    /// A typical GPU of an architecture, for compiling without one.
+    pub fn typical(architecture: u32) -> Self {
+        let (processors, kib) = match architecture {
+            80 => (108, 163),
+            87 => (16, 163),
+            90 => (132, 227),
+            100..120 => (148, 227),
+            _ => (84, 99),
+        };
+        Gpu { architecture, processors, shared_bytes: kib << 10 }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.architecture < 80 {
+            let found = self.architecture;
+            return Err(Error::Unsupported(format!("the CUDA kernels need sm_80 or later, not sm_{found}; use wgpu")));
+        }
+        Ok(())
+    }
+
+    /// The kernel families that it can run, fastest first.
+    pub fn families(&self) -> Vec<Family> {
+        let whole = self.architecture == 90 && self.shared_bytes >= Gpu::typical(90).shared_bytes;
+        whole.then_some(Family::Hopper).into_iter().chain([Family::Mma]).collect()
+    }
+
+    /// The launches of a problem on this GPU.
+    pub fn program(&self, problem: &Problem) -> Result<Program> {
+        self.check()?;
+        if let Some(family) = problem.options().kernels.filter(|family| !self.families().contains(family)) {
+            return Err(Error::lacks_family(&self.families(), family));
+        }
+        if problem.dtype() == DType::F32 && problem.operation().is_tiled() {
+            return Err(Error::Unsupported("CUDA takes f16 and bf16; convert the inputs, or run f32 on wgpu".into()));
+        }
+        let limits =
+            Limits { binding_bytes: u64::MAX, workgroups: i32::MAX as u32, flops_per_processor: f64::INFINITY };
+        let (family, tile) = self.choose(problem)?;
+        Program::new(
+            problem,
+            &Target {
+                family,
+                tile,
+                redo: None,
+                light: None,
+                merges: u32::MAX,
+                dispatch: if family == Family::Hopper { Dispatch::Persistent } else { Dispatch::Ordered },
+                slices: None,
+                processors: self.processors,
+                limits,
+            },
+        )
+    }
+
+    /// The most dynamic shared memory that a block of a problem's kernels takes.
+    pub fn shared_bytes_of(&self, problem: &Problem) -> Result<u32> {
+        Ok(self
+            .program(problem)?
+            .stage(Stage::All)
+            .iter()
+            .map(|launch| Key::of(launch).shared_bytes())
+            .max()
+            .unwrap_or(0))
+    }
+
+    fn choose(&self, problem: &Problem) -> Result<(Family, Tile)> {
+        let (head_dim, value_dim) = (problem.shape().head_dim as u32, problem.shape().value_dim as u32);
+        let job = Job { backward: problem.operation() == Operation::Backward, head_dim, value_dim };
+        let demand = Demand::of(problem);
+        let faster = self.families().contains(&Family::Hopper) && hopper::is_faster(self, job, demand);
+        let family = problem.options().kernels.unwrap_or(if faster { Family::Hopper } else { Family::Mma });
+        let tile = match (problem.options().tile, family) {
+            (Some(tile), Family::Hopper) => (hopper::is_valid(job, tile)
+                && self.blocks_that_fit(hopper::shared_bytes(job, tile)) >= tile.resident)
+                .then_some(tile),
+            (Some(tile), _) => {
+                (mma::is_valid(job, tile) && mma::shared_bytes(job, tile) <= self.shared_bytes).then_some(tile)
+            }
+            (None, Family::Hopper) => hopper::choose(self, job, demand),
+            (None, _) => Some(mma::choose(self, job, demand)),
+        };
+        let expected = format!("one that the `{family}` kernels can have, and that fits shared memory");
+        Ok((family, tile.ok_or_else(|| Error::invalid("tile", problem.options().tile.unwrap_or_default(), expected))?))
+    }
+
+    /// A table's first tile that fits and keeps the GPU busy, or else its last that fits.
+    fn pick(&self, table: &[Entry], job: Job, demand: Demand, bytes: impl Fn(Tile) -> u32) -> Option<Tile> {
+        let entry =
+            table.iter().find(|entry| job.head_dim.max(job.value_dim) <= entry.width && demand.rows <= entry.rows)?;
+        let mut fitting = entry.tiles.iter().copied().filter(|&tile| bytes(tile) <= self.shared_bytes);
+        fitting.clone().find(|tile| job.backward || demand.fills(tile, self.processors)).or(fitting.next_back())
+    }
+
+    /// How many blocks share a multiprocessor's memory. Each also takes 1 KiB for the system.
+    fn blocks_that_fit(&self, bytes: u32) -> u32 {
+        (self.shared_bytes + 1024) / (bytes + 1024)
+    }
+}
