@@ -125,21 +125,22 @@ impl View {
         Ok(View { data: operand.offset * size, batch_stride, head_stride, token_stride: token_stride as u32, format })
     }
 
-    /// Describes this view's rows of `width` elements for copies of `rows` of them, 64 elements at a time. Kernels copy
-    /// only rows that exist, so the other axes need no bounds.
+    /// Describes this view's rows of `width` elements as `TensorMap` in `hopper.cuh` expects, for boxes of `rows` rows.
+    /// Kernels read only rows that exist, so the last three axes need no bounds.
     fn map(&self, map: &mut sys::CUtensorMap, width: u32, rows: u32) -> Result<(), DriverError> {
         const UNBOUNDED: u64 = 1 << 31;
+        let token_stride = u64::from(self.token_stride);
         // SAFETY: the arrays have the lengths that four axes need, and the driver only reads them.
         unsafe {
             sys::cuTensorMapEncodeTiled(
                 map,
                 sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                4,
-                self.data as *mut c_void,
-                [width.into(), UNBOUNDED, UNBOUNDED, UNBOUNDED].as_ptr(),
-                [self.token_stride.into(), self.head_stride, self.batch_stride].as_ptr(),
-                [64, rows, 1, 1].as_ptr(),
-                [1; 4].as_ptr(),
+                5,
+                self.data.wrapping_sub(token_stride * u64::from(rows)) as *mut c_void,
+                [width.into(), rows.into(), UNBOUNDED, UNBOUNDED, UNBOUNDED].as_ptr(),
+                [token_stride, token_stride, self.head_stride, self.batch_stride].as_ptr(),
+                [64, rows, 1, 1, 1].as_ptr(),
+                [1; 5].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
                 sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
                 sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

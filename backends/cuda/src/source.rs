@@ -128,6 +128,7 @@ impl Key {
             ("RESIDENT", tile.resident),
             ("HEAD_DIM", variant.head_dim),
             ("VALUE_DIM", variant.value_dim),
+            ("GROUP", variant.group),
             ("PAGE_SIZE", variant.page_size),
         ];
         let flags = [

@@ -107,6 +107,8 @@ pub struct Variant {
     pub fused: bool,
     /// Whether it belongs to a sweep with [`Dispatch::Persistent`](super::Dispatch::Persistent).
     pub persistent: bool,
+    /// Rows that each token has in a persistent kernel's tile; 0 in others.
+    pub group: u32,
     /// Tokens in a page, or 0 without pages.
     pub page_size: u32,
     /// Whether a launch covers only a region of the problem.

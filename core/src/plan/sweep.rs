@@ -270,7 +270,7 @@ impl Sweep {
         let fused = can_merge && self.listed() && piece == self.extent && bounds.merged > 0;
         let mergers =
             if fused && !by_last && !persistent { self.resident(builder).min(bounds.merged * heads) } else { 0 };
-        self.main.variant.fused = fused;
+        (self.main.variant.fused, self.main.variant.group) = (fused, if persistent { self.params.group as u32 } else { 0 });
         for Call { variant, .. } in [&mut self.main, &mut self.finish] {
             (variant.cut, variant.sharing, variant.persistent) =
                 (piece != self.extent, self.params.sharing != 0, persistent);

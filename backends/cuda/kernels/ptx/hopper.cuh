@@ -34,7 +34,8 @@ DEVICE void expect_bytes(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
-// The driver's description of a tensor of rows, whose axes are element, token, head and batch.
+// The driver's description of a tensor. Its axes are an element, a row of a box, the token at which that box starts, a
+// head and a batch. So a copy can hang over either end of the box, and gets zeros there.
 struct __align__(64) TensorMap {
   u64 opaque[16];
 };
@@ -49,11 +50,13 @@ DEVICE u64 cache_policy(bool once) {
   return once ? first : normal;
 }
 
-// Starts a copy of the map's box from `at` on.
-DEVICE void copy_box(u32 to, const TensorMap& map, int4 at, u32 barrier, u64 policy) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-               "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
-               "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "l"(policy)
+// Starts a copy of ROWS rows of 64 elements from `at` on, which is {element, token, head, batch}. If `cut` is positive, so
+// many of the last rows are zeros and are not read; if it is negative, so many of the first. Tokens count from -ROWS.
+template <int ROWS>
+DEVICE void copy_box(u32 to, const TensorMap& map, int4 at, int cut, u32 barrier, u64 policy) {
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+               "[%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(to),
+               "l"(&map), "r"(at.x), "r"(cut), "r"(at.y + ROWS - cut), "r"(at.z), "r"(at.w), "r"(barrier), "l"(policy)
                : "memory");
 }
 

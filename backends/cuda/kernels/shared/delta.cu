@@ -28,5 +28,7 @@ run(const Params p, const View dout, const View out, const View lse, const View 
     const float of_lse = dlse ? *quad.in<float>(dlse) : 0.f;
     statistics.at<Statistics>(index) = {*quad.in<float>(lse), product - of_lse, fmaxf(peak, fabsf(of_lse)), 0};
   }
-  for (int column = quad.column; column < SUMS_WIDTH; column += 32) dq_sums.at<float4>((index * SUMS_WIDTH + column) / 4) = {};
+  for (int column = quad.column; column < SUMS_WIDTH; column += 32) {
+    *reinterpret_cast<float4*>(sums_of_row(dq_sums, index) + column / 16 * RUN_STEP + column % 16) = {};
+  }
 }

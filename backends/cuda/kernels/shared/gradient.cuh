@@ -21,6 +21,13 @@ DEVICE float gain_for(float peak) {
   return __int_as_float((2 * 127 + 3 - LIFT - clamp(__float_as_int(peak) >> 23, 127 - 24, 127 + 16)) << 23);
 }
 
+// An lse that is small enough, in a problem with plain scores, can be folded into the exponent's one multiply-add.
+DEVICE bool can_fold(const Params& p, float lse) {
+  return !SOFTCAP && !ALIBI && !DROPOUT && fabsf(lse * LOG2_E) < PRECISE_TOP && fabsf(p.scale * LOG2_E) <= LARGEST;
+}
+
+DEVICE float fold(float lse) { return fmaf(lse, -LOG2_E, LIFT); }
+
 // One warp's view of an item.
 struct Block {
   const Params& p;
@@ -77,17 +84,26 @@ struct Block {
   }
 
   DEVICE float* sums_of(const View& dq_sums, Step step, int first_query) const {
-    return &dq_sums.at<float>(index(step, first_query + lane() / 4) * SUMS_WIDTH + lane() % 4 * 4);
+    return sums_of_row(dq_sums, index(step, first_query + lane() / 4)) + lane() % 4 * 4;
   }
 
   // Turns products into probabilities, given the shared address of each query's lse. `hand_over` gets those that reach
   // the scores' gradients, which include the softcap's derivative and are negative where dropped.
+  // If `folded`, each lse has been through `fold`.
   template <class HandOver>
-  DEVICE void weigh(Sums<QUERIES>& scores, Factors<QUERIES>& weights, Step step, u32 numbers, HandOver hand_over) const {
+  DEVICE void weigh(Sums<QUERIES>& scores, Factors<QUERIES>& weights, Step step, u32 numbers, bool folded,
+                    HandOver hand_over) const {
     const int first_query = step.tile * QUERIES, position = item.position + first_row;
     const float slope = ALIBI ? *slopes.row<float>(item.sequence, 0, head(step)) : 0.f;
     Sums<QUERIES> handed;
-    UNROLL for (int pair = 0; pair < scores.PER_ROW; pair += 2) {
+    UNROLL for (int pair = 0; folded && pair < scores.PER_ROW; pair += 2) {
+      const float2 offset = load_shared_pair(numbers + 4 * scores.column(pair));
+      UNROLL for (int n = 0; n < 2 * LANE_ROWS; n++) {
+        float& score = scores(n / 2, pair + n % 2);
+        score = fast_exp2(fmaf(score, p.scale * LOG2_E, n % 2 ? offset.y : offset.x));
+      }
+    }
+    UNROLL for (int pair = 0; !folded && pair < scores.PER_ROW; pair += 2) {
       const float2 lse = load_shared_pair(numbers + 4 * scores.column(pair));
       UNROLL for (int e = pair; e < pair + 2; e++) {
         const int query = first_query + scores.column(e);
@@ -119,17 +135,23 @@ struct Block {
 
   // Turns what was handed over into the scores' gradients, given dP. Each query's delta comes after all the lses.
   DEVICE void differentiate(Sums<QUERIES>& products, Factors<QUERIES>& gradients, u32 numbers) const {
+    // bf16 has the range to round both factors first.
+    constexpr bool PACKED_PRODUCT = BF16 && !DROPOUT;
     const float all = BF16 ? 1.f : gain, kept = DROPOUT ? all * p.dropout_scale : all;
     UNROLL for (int pair = 0; pair < products.PER_ROW; pair += 2) {
       const float2 delta = load_shared_pair(numbers + 4 * (QUERIES + products.column(pair)));
-      UNROLL for (int e = pair; e < pair + 2; e++) {
+      UNROLL for (int r = 0; PACKED_PRODUCT && r < LANE_ROWS; r++) {
+        u32& word = gradients.word(r, pair);
+        word = multiply_bf16_pairs(word, pack(products(r, pair) - delta.x, products(r, pair + 1) - delta.y));
+      }
+      UNROLL for (int e = pair; !PACKED_PRODUCT && e < pair + 2; e++) {
         UNROLL for (int r = 0; r < LANE_ROWS; r++) {
           const float handed = gradients.element(r, e), product = DROPOUT && handed < 0.f ? 0.f : products(r, e);
           products(r, e) = (DROPOUT ? fabsf(handed) : handed) * (product * kept - (e % 2 ? delta.y : delta.x) * all);
         }
       }
     }
-    gradients.round(products);
+    if (!PACKED_PRODUCT) gradients.round(products);
   }
 
   // Writes this warp's rows of dV or of dK, or their partial sums. Its rows of the tile at `staging` are overwritten.

@@ -6,7 +6,13 @@
 // 0 in a kernel that has no tile of its own.
 constexpr int TILE_ROWS = ROW_GROUPS * GROUP_ROWS;
 
-DEVICE int tokens_in(const Params& p, u32 rows) { return __umulhi(2 * rows, p.group_magic) >> p.group_shift; }
+DEVICE int group_of(const Params& p) { return GROUP ? GROUP : p.group; }
+DEVICE int tokens_in(const Params& p, u32 rows) {
+  return GROUP ? rows / max(GROUP, 1) : __umulhi(2 * rows, p.group_magic) >> p.group_shift;
+}
+
+// Which of its token's rows an item starts with.
+DEVICE int member_of(const Item& item) { return GROUP && TILE_ROWS % max(GROUP, 1) == 0 ? 0 : item.member; }
 
 // The rows of tile t of `rows` rows. Tiles count from the end, where a causal mask leaves the most keys.
 DEVICE Interval tile_rows(const Params& p, int rows, int t) {
@@ -15,6 +21,8 @@ DEVICE Interval tile_rows(const Params& p, int rows, int t) {
 
 // Narrows an item that stands for a whole sequence to tile t of its rows, and to its part of the keys that they see.
 DEVICE void take_tile(const Params& p, Item& item, int t) {
+  const Interval by_any = seen(p, {item.key_begin, item.key_end}, item.position, item.position + tokens_in(p, item.rows - 1));
+  const u32 tile = KEYS ? KEYS : p.tile_keys;
   // Transposed, it is the first rows that see the most.
   const Interval rows =
       TRANSPOSED ? Interval{t * p.tile_rows, min((t + 1) * p.tile_rows, item.rows)} : tile_rows(p, item.rows, t);
@@ -24,8 +32,10 @@ DEVICE void take_tile(const Params& p, Item& item, int t) {
   item.position += item.index;
   item.rows = item.slot_step = rows.end - rows.begin;
   const int last = item.position + tokens_in(p, item.member + item.rows - 1);
-  const Interval keys = seen(p, {item.key_begin, item.key_end}, item.position, last);
-  const Interval own = share(keys, KEYS ? KEYS : p.tile_keys, item.part, item.parts);
+  Interval keys = seen(p, by_any, item.position, last);
+  // Whole tiles are quicker to copy, so the keys that only other rows see are taken along.
+  if (!keys.empty()) keys = {max(by_any.begin, int(keys.begin / tile * tile)), min(by_any.end, int((keys.end + tile - 1) / tile * tile))};
+  const Interval own = share(keys, tile, item.part, item.parts);
   item.key_begin = own.begin, item.key_end = own.end;
 }
 
@@ -69,9 +79,9 @@ struct Row {
   int step, head;
 
   DEVICE Row(const Params& p, const Item& item, int row) {
-    const u32 counted = item.member + min(row, item.rows - 1);
+    const u32 counted = member_of(item) + min(row, item.rows - 1);
     step = tokens_in(p, counted);
-    head = item.head * p.group + (counted - step * p.group);
+    head = item.head * group_of(p) + (counted - step * group_of(p));
   }
 
   template <class T = char>

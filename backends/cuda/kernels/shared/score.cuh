@@ -5,6 +5,9 @@
 // Without any of these, the scale is left for the exponential's own multiply.
 constexpr bool SCALED_EARLY = SOFTCAP || ALIBI || UNORDERED;
 
+// Above this many binary orders, rounding a row's maximum or lse to them would spoil the exponent.
+constexpr float PRECISE_TOP = 512.f;
+
 // The hardware's tanh has 11 bits, which is too few once multiplied by a cap of 50.
 DEVICE float precise_tanh(float x) {
   const float square = x * x;

@@ -12,8 +12,6 @@
 constexpr float LIFT = BF16 ? 16.f : 4.f, HEADROOM = BF16 ? 30.f : 11.f;
 // What bf16 values near the top of their range need instead, so that their weighted sum stays finite.
 constexpr float LOWERED = -32.f;
-// Above this, rounding top * rate would spoil the exponent.
-constexpr float PRECISE_TOP = 512.f;
 
 struct Softmax {
   // What turns a score, as the kernel holds it, into natural and into binary orders.
@@ -29,9 +27,9 @@ struct Softmax {
   }
 
   // Turns scores into weights under the old tops, and calls `use` before it knows whether they are good, so that the
-  // two overlap. If they are not, the scores are lost and the state is unchanged.
+  // two overlap. If they are not, or are not `allowed` to be, the scores are lost and the state is unchanged.
   template <int COLUMNS, class Use>
-  DEVICE bool try_weigh(Sums<COLUMNS>& scores, Use use) {
+  DEVICE bool try_weigh(Sums<COLUMNS>& scores, bool allowed, Use use) {
     float added[LANE_ROWS], most = 0.f;
     scores.each([&](float& s, int r, int n) {
       s = fast_exp2(fmaf(s, rate, fmaf(top[r], -rate, LIFT)));
@@ -39,26 +37,31 @@ struct Softmax {
     });
     use();
     UNROLL for (int r = 0; r < LANE_ROWS; r++) most = fmaxf(most, added[r]);
-    if (__any_sync(WHOLE_WARP, most > float(1ull << int(LIFT + HEADROOM)))) return false;
-    UNROLL for (int r = 0; r < LANE_ROWS; r++) sum[r] += added[r];
-    return true;
+    const bool good = !__any_sync(WHOLE_WARP, !allowed || most > float(1ull << int(LIFT + HEADROOM)));
+    UNROLL for (int r = 0; r < LANE_ROWS; r++) sum[r] = good ? sum[r] + added[r] : sum[r];
+    return good;
   }
 
-  // Raises the tops to this tile's, rescales `out` to match, and turns the scores into weights.
+  // Raises the tops to this tile's, and rescales `out` to match unless it is still `empty`.
   template <int COLUMNS, int WIDTH>
-  DEVICE void weigh(const Params& p, Sums<COLUMNS>& scores, Sums<WIDTH>& out) {
-    float higher[LANE_ROWS], shrink[LANE_ROWS];
+  DEVICE void raise(const Params& p, Sums<COLUMNS>& scores, Sums<WIDTH>& out, bool empty) {
+    float higher[LANE_ROWS][2], shrink[LANE_ROWS];
     bool precise = lift == LIFT && !p.invariant;
-    scores.each([&](float s, int r, int n) { higher[r] = fmaxf(n ? higher[r] : top[r], s); });
+    scores.each([&](float s, int r, int n) { higher[r][n % 2] = n < 2 ? s : fmaxf(higher[r][n % 2], s); });
     UNROLL for (int r = 0; r < LANE_ROWS; r++) {
-      higher[r] = row_max(higher[r]);
-      shrink[r] = higher[r] == top[r] ? 1.f : fast_exp2((top[r] - higher[r]) * rate);
-      top[r] = higher[r];
+      const float highest = fmaxf(top[r], row_max(fmaxf(higher[r][0], higher[r][1])));
+      shrink[r] = highest == top[r] ? 1.f : fast_exp2((top[r] - highest) * rate);
+      top[r] = highest;
       sum[r] *= shrink[r];
       precise &= fabsf(top[r] * rate) < PRECISE_TOP;
     }
     steady = __all_sync(WHOLE_WARP, precise);
-    out.each([&](float& o, int r, int) { o *= shrink[r]; });
+    if (!empty) out.each([&](float& o, int r, int) { o *= shrink[r]; });
+  }
+
+  // Turns scores of any size into weights, once the tops have been raised.
+  template <int COLUMNS>
+  DEVICE void weigh(Sums<COLUMNS>& scores) {
     scores.each([&](float& s, int r, int) { sum[r] += s = fast_exp2(fmaf(s - top[r], rate, lift)); });
   }
 

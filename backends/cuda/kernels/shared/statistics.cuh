@@ -12,8 +12,13 @@ struct __align__(16) Statistics {
   u32 turn;
 };
 
-// A row of dQ's f32 sums. Each 16 columns are in the order in which a warp's lanes hold them.
-constexpr int SUMS_WIDTH = ceil_div(HEAD_DIM, 16) * 16;
+// dQ's f32 sums lie in runs of 16 columns, each in the order in which a warp's lanes hold them. Two rows take turns, so
+// that a warp adds to whole cache lines.
+constexpr int SUMS_WIDTH = ceil_div(HEAD_DIM, 16) * 16, RUN_STEP = 32;
+
+DEVICE float* sums_of_row(const View& dq_sums, i64 index) {
+  return &dq_sums.at<float>((index & ~1ll) * SUMS_WIDTH + (index & 1) * 16);
+}
 
 // A row of partial gradients is dK, then dV.
 constexpr int DV_START = ceil_div(HEAD_DIM, 4) * 4, GRADIENTS_WIDTH = DV_START + ceil_div(VALUE_DIM, 4) * 4;

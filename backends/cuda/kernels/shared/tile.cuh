@@ -25,11 +25,11 @@ struct Sums {
   template <class F>
   DEVICE static void each_outside(int begin, int end, F f) {
     UNROLL for (int first = 0; first < PER_ROW; first += 32) {
-      auto below = [&](int limit) {
-        const u32 x = clamp(limit - column(first), 0, 128);
-        return u32((1ull << (x / 8 * 2 + min(x % 8, 2u))) - 1);
+      auto from = [&](int limit) {
+        const u32 x = max(limit - column(first), 0);
+        return __funnelshift_lc(0, ~0u, (x + 7) / 8 + (x + 6) / 8);
       };
-      const u32 inside = below(end) & ~below(begin);
+      const u32 inside = from(begin) & ~from(end);
       UNROLL for (int n = first; n < first + 32; n++) {
         if (n < PER_ROW && !(inside >> (n - first) & 1)) f(n);
       }
@@ -49,16 +49,18 @@ template <int COLUMNS>
 struct Factors {
   u32 at[COLUMNS / 16][BLOCKS][4] = {};
 
+  // The word that holds the element that `round` makes of sums(r, n).
+  DEVICE u32& word(int r, int n) { return at[n / 4][r / 2][n / 2 % 2 * 2 + r % 2]; }
+
   DEVICE void round(Sums<COLUMNS>& sums) {
-    UNROLL for (int n = 0; n < COLUMNS / 8; n++) {
-      UNROLL for (int r = 0; r < LANE_ROWS; r++) at[n / 2][r / 2][n % 2 * 2 + r % 2] = pack(sums(r, 2 * n), sums(r, 2 * n + 1));
+    UNROLL for (int n = 0; n < sums.PER_ROW; n += 2) {
+      UNROLL for (int r = 0; r < LANE_ROWS; r++) word(r, n) = pack(sums(r, n), sums(r, n + 1));
     }
   }
 
-  // The element that `round` made of sums(r, n).
-  DEVICE float element(int r, int n) const {
-    const u32 word = at[n / 4][r / 2][n / 2 % 2 * 2 + r % 2];
-    return BF16 ? __uint_as_float(n % 2 ? word & 0xffff0000 : word << 16) : widen(word >> n % 2 * 16, false);
+  DEVICE float element(int r, int n) {
+    const u32 both = word(r, n);
+    return BF16 ? __uint_as_float(n % 2 ? both & 0xffff0000 : both << 16) : widen(both >> n % 2 * 16, false);
   }
 
   // To and from the first rows of a tile.

@@ -43,20 +43,26 @@ struct Warp {
     weights.round(scores);
   }
 
-  // The softmax's step that takes no maximum, for a steady warp and a tile that needs no mask.
+  // The softmax's step that takes no maximum, for a steady warp.
   template <int N>
-  DEVICE bool try_weigh(Factors<N>& weights, Sums<N> scores, int first_key) {
-    return softmax.try_weigh(scores, [&] { round(weights, scores, first_key); });
+  DEVICE bool try_weigh(Factors<N>& weights, Sums<N> scores, int first_key, bool allowed = true) {
+    return softmax.try_weigh(scores, allowed, [&] { round(weights, scores, first_key); });
+  }
+
+  template <int N>
+  DEVICE void mask(Sums<N>& scores, int first_key) const {
+    UNROLL for (int r = 0; r < LANE_ROWS; r++) {
+      const Interval own = seen_between(Output::row(r), Output::row(r));
+      scores.each_outside(own.begin - first_key, own.end - first_key, [&](int n) { scores(r, n) = -INFINITE; });
+    }
   }
 
   // The step that takes one.
   template <int N>
   DEVICE void weigh(Factors<N>& weights, Sums<N> scores, int first_key, bool unmasked) {
-    UNROLL for (int r = 0; !unmasked && r < LANE_ROWS; r++) {
-      const Interval own = seen_between(Output::row(r), Output::row(r));
-      scores.each_outside(own.begin - first_key, own.end - first_key, [&](int n) { scores(r, n) = -INFINITE; });
-    }
-    softmax.weigh(p, scores, out);
+    if (!unmasked) mask(scores, first_key);
+    softmax.raise(p, scores, out, false);
+    softmax.weigh(scores);
     round(weights, scores, first_key);
   }
 

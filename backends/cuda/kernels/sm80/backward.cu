@@ -67,11 +67,11 @@ struct Stream : Block {
       }
     }
     const int first_query = step.tile * QUERIES + first_i * 16;
-    float* first = sums_of(dq_sums, step, first_query) + first_j * 16;
+    float* first = sums_of(dq_sums, step, first_query) + first_j * RUN_STEP;
     UNROLL for (int i = 0; i < DOWN; i++) {
       UNROLL for (int j = 0; j < ACROSS; j++) {
         const bool real = COLUMN_BLOCKS % ACROSS == 0 || first_j + j < COLUMN_BLOCKS;
-        add_dq(first + 16 * (i * SUMS_WIDTH + j), sums[i][j][0], sums[i][j][1], first_query + 16 * i, real);
+        add_dq(first + 16 * i * SUMS_WIDTH + j * RUN_STEP, sums[i][j][0], sums[i][j][1], first_query + 16 * i, real);
       }
     }
   }
@@ -129,7 +129,7 @@ run(const __grid_constant__ Params p, const View k, const View v, const __grid_c
     block.each_step<false>([&](Step step, int n) {
       Sums<QUERIES> scores = keys.times_transposed<QUERIES>(block.staged_queries(n));
       Factors<QUERIES> weights;
-      block.weigh(scores, weights, step, block.staged_numbers(n),
+      block.weigh(scores, weights, step, block.staged_numbers(n), false,
                   [&](auto& handed) { handed.store(block.scores(n).from(first_row)); });
       signal<64>(pair);
       add_product(sums, weights, block.staged_douts(n));

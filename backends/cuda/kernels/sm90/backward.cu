@@ -9,28 +9,27 @@
 #include "sm90/pipeline.cuh"
 #include "sm90/product.cuh"
 
-using Keys = LoadedTile<TILE_ROWS, HEAD_DIM>;
-using Values = LoadedTile<TILE_ROWS, VALUE_DIM>;
-using Queries = LoadedTile<QUERIES, HEAD_DIM>;
-using Douts = LoadedTile<QUERIES, VALUE_DIM>;
-using Scores = LoadedTile<TILE_ROWS, QUERIES>;
+using Keys = OwnTile<TILE_ROWS, HEAD_DIM>;
+using Values = OwnTile<TILE_ROWS, VALUE_DIM>;
+using Queries = StreamedTile<HEAD_DIM>;
+using Douts = StreamedTile<VALUE_DIM>;
+using Scores = OwnTile<TILE_ROWS, QUERIES>;
 
 constexpr bool PAIRED = KEY_GROUPS == 2;
 // The most columns of dQ that are computed at a time.
 constexpr int DQ_COLUMNS = 64;
-constexpr int LOADER_REGISTERS = 32, DQ_REGISTERS = DQ_COLUMNS / 2 + 32;
-constexpr int SHARE_OF_REGISTERS = (ALL_REGISTERS - LOADER_REGISTERS - DQ_REGISTERS) / (WARPS / 4) / 8 * 8;
-constexpr int OWN_REGISTERS = SHARE_OF_REGISTERS < 240 ? SHARE_OF_REGISTERS : 240;
+constexpr int LOADER_REGISTERS = LEAST_LOADER_REGISTERS, DQ_REGISTERS = DQ_COLUMNS / 2 + 32;
+constexpr int OWN_REGISTERS = share_of_registers(ALL_REGISTERS - LOADER_REGISTERS - DQ_REGISTERS, WARPS / 4);
 
 constexpr int BUFFER_BYTES = Keys::BYTES + Values::BYTES, STAGE_BYTES = Queries::BYTES + Douts::BYTES;
 
-struct RowRing : Ring<BUFFERS, 0> {
-  DEVICE Keys keys() const { return {tiles_start() + slot() * BUFFER_BYTES}; }
+struct RowRing : Ring<BUFFERS, Claims::END> {
+  DEVICE Keys keys() const { return {tiles_start() + slot * BUFFER_BYTES}; }
   DEVICE Values values() const { return {keys().start + Keys::BYTES}; }
 };
 
 struct ScoreRing : Ring<2, RowRing::END> {
-  DEVICE Scores tile() const { return {tiles_start() + BUFFERS * BUFFER_BYTES + slot() * Scores::BYTES}; }
+  DEVICE Scores tile() const { return {tiles_start() + BUFFERS * BUFFER_BYTES + slot * Scores::BYTES}; }
 };
 
 // Within a pair, a buffer of scores is full of probabilities before it is full of gradients.
@@ -38,14 +37,14 @@ using Handover = Ring<2, ScoreRing::END>;
 
 struct StageRing : Ring<STAGES, Handover::END> {
   DEVICE static u32 start() { return ScoreRing{}.tile().start + 2 * Scores::BYTES; }
-  DEVICE Queries queries() const { return {start() + slot() * STAGE_BYTES}; }
+  DEVICE Queries queries() const { return {start() + slot * STAGE_BYTES}; }
   DEVICE Douts douts() const { return {queries().start + Queries::BYTES}; }
+  DEVICE u32& folded() const { return control->flags[slot]; }
   // Each query's lse, then each one's delta.
-  DEVICE u32 numbers() const { return start() + STAGES * STAGE_BYTES + slot() * (8 * QUERIES); }
+  DEVICE u32 numbers() const { return start() + STAGES * STAGE_BYTES + slot * (8 * QUERIES); }
 };
 
-DEVICE Block block_of(const Params& p, const View& slopes, const View& workspace, u32 round, int first_row) {
-  const Item& item = item_of(round);
+DEVICE Block block_of(const Params& p, const View& slopes, const View& workspace, const Item& item, int first_row) {
   return {p, item, slopes, workspace.part<Statistics>(0), keys_of(item), first_row, 1.f};
 }
 
@@ -57,9 +56,9 @@ DEVICE void each_item(const Params& p, const View& slopes, const View& workspace
     rows.await_full();
     if (uniform(item_of(round).rows) == 0) break;
     fence_async();
-    Block block = block_of(p, slopes, workspace, round, first_row);
+    Block block = block_of(p, slopes, workspace, item_of(round), first_row);
     const float* peaks = control->peaks[round % Control::ITEMS];
-    if (!BF16) block.gain = gain_for(fmaxf(fmaxf(peaks[0], peaks[1]), fmaxf(peaks[2], peaks[3])));
+    if (!BF16) block.gain = gain_for(fmaxf(peaks[0], peaks[1]));
     work(block, rows);
     rows.release();
   }
@@ -71,39 +70,53 @@ DEVICE void each_step(const Block& block, Work work) {
   ROLLED for (Step step = block.first(); block.has(step); step = block.next(step)) work(step);
 }
 
-DEVICE void load(const Params& p, const View& k, const View& v, const View& q, const View& dout, const View& slopes,
-                 const View& workspace, const View& arrivals, const TensorMap& q_map, const TensorMap& dout_map) {
-  RowRing rows;
-  StageRing stages;
-  for (u32 round = 0;; round++) {
-    const Item& item = claim(p, workspace, arrivals, round);
-    const Block block = block_of(p, slopes, workspace, round, 0);
-    const Stream stream(p, item, workspace);
-    const u32 own = threadIdx.x % LOADERS;
+DEVICE void load_rows(const Params& p, const View& k, const View& v, const View& slopes, const View& workspace,
+                      const View& arrivals) {
+  RowRing ring;
+  claim_each(p, workspace, arrivals, [&](const Item& item, u32 round) {
+    const Block block = block_of(p, slopes, workspace, item, 0);
     if (!BF16) {
-      const float peak = block.find_peak<LOADERS>();
-      if (lane() == 0) control->peaks[round % Control::ITEMS][own / 32] = peak;
+      const float peak = block.find_peak<CLAIMERS>();
+      if (lane() == 0) control->peaks[round % Control::ITEMS][warp_index() % CLAIMING_WARPS] = peak;
     }
-    rows.await_empty();
+    ring.await_empty();
     if (!block.queries.empty()) {
-      fetch_rows(p, item, k, rows.keys()), fetch_rows(p, item, v, rows.values());
-      expect_copies(rows.full());
+      fetch_rows(p, item, k, ring.keys(), TILE_ROWS), fetch_rows(p, item, v, ring.values(), TILE_ROWS);
+      expect_copies(ring.full());
     }
-    rows.publish();
-    if (uniform(item.rows) == 0) break;
+    ring.publish();
+  });
+}
+
+// One warp streams the queries with their lse, and the other dout with its delta.
+template <bool DOUTS>
+DEVICE void stream(const Params& p, const View& tensor, const TensorMap& map, const View& slopes, const View& workspace) {
+  StageRing ring;
+  if (BOX_ROWS) prefetch(map);
+  follow_each([&](const Item& item, u32, auto count_down) {
+    const Block block = block_of(p, slopes, workspace, item, 0);
+    const Stream stream(p, item, workspace);
     each_step(block, [&](Step step) {
-      const Statistics* statistics = block.statistics + block.index(step, block.query(step, own % QUERIES));
-      const float2 numbers = __ldcg(reinterpret_cast<const float2*>(statistics));
-      const int first = step.tile * QUERIES, head = block.head(step);
-      stream.fetch(stages.queries(), q, q_map, first, head, stages.full(), cache_policy(false), [&] { stages.await_empty(); });
-      stream.fetch(stages.douts(), dout, dout_map, first, head, stages.full(), cache_policy(false), [] {});
-      if (own < QUERIES) {
-        store_shared(stages.numbers() + 4 * own, __float_as_uint(numbers.x));
-        store_shared(stages.numbers() + 4 * (QUERIES + own), __float_as_uint(numbers.y));
+      count_down((step.tile + 1 - u32(block.queries.begin) / QUERIES) * p.heads_per_kv - step.member);
+      const Statistics* statistics = block.statistics + block.index(step, 0);
+      float numbers[QUERIES / 32];
+      UNROLL for (int n = 0; n < QUERIES / 32; n++) numbers[n] = __ldcg(&statistics[block.query(step, 32 * n + lane())].lse + DOUTS);
+      auto fetch = [&](auto tile) {
+        stream.fetch(tile, tensor, map, step.tile * QUERIES, uniform(block.head(step)), ring.full(), cache_policy(false),
+                           [&] { ring.await_empty(); });
+      };
+      if constexpr (DOUTS) fetch(ring.douts());
+      else fetch(ring.queries());
+      bool folds = !DOUTS;
+      UNROLL for (float number : numbers) folds &= can_fold(p, number);
+      folds = __all_sync(WHOLE_WARP, folds);
+      if (!DOUTS && lane() == 0) ring.folded() = folds;
+      UNROLL for (int n = 0; n < QUERIES / 32; n++) {
+        store_shared(ring.numbers() + 4 * (DOUTS * QUERIES + 32 * n + lane()), __float_as_uint(folds ? fold(numbers[n]) : numbers[n]));
       }
-      stages.publish();
+      ring.publish();
     });
-  }
+  });
 }
 
 template <bool KEEPS_DV, bool KEEPS_DK>
@@ -111,52 +124,86 @@ DEVICE void keep_gradients(const Params& p, const View& dk, const View& dv, cons
   // Whether probabilities wait in shared memory until dP is there.
   constexpr bool STORES_WEIGHTS = PAIRED || TWO_WEIGHTS;
   const int first_row = warp_index() % ROW_GROUPS * GROUP_ROWS, group_row = first_row / 64 * 64;
+  const Turns<PAIRED ? 1 :
+              WARPS / 4> turns(warp_index() / 4);
   StageRing stages;
   ScoreRing scores;
   each_item(p, slopes, workspace, first_row, [&](const Block& block, const RowRing& rows) {
     Sums<Values::WIDTH> dv_sums;
     Sums<Keys::WIDTH> dk_sums;
-    each_step(block, [&](Step step) {
-      const Scores own = scores.tile().from(first_row);
-      const Handover handover = {scores.turn};
-      Factors<QUERIES> factors;
-      stages.await_full();
+    // A step starts with its scores, or in the second of a pair with dP. That product joins the last of the step before.
+    Sums<QUERIES> products;
+    auto await_stage = [&](const StageRing& stage, Step step) {
+      stage.await_full();
       if (!Stream::is_boxed(block.queries, step.tile * QUERIES)) fence_async();
+    };
+    auto multiply_keys = [&](const StageRing& stage) { multiply_transposed(products, rows.keys().from(group_row), stage.queries()); };
+    auto multiply_values = [&](const StageRing& stage) { multiply_transposed(products, rows.values().from(group_row), stage.douts()); };
+    auto begin_step = [&](const StageRing& stage) { KEEPS_DV ? multiply_keys(stage) : multiply_values(stage); };
+
+    Step step = block.first();
+    if (!block.queries.empty()) {
+      await_stage(stages, step), turns.await();
+      multiply([&] { begin_step(stages), turns.pass(); }, products);
+    }
+    for (bool more = !block.queries.empty(); more;) {
+      const Scores own = scores.tile().from(first_row);
+      const Handover handover = {scores.slot, scores.parity};
+      Factors<QUERIES> factors;
       if constexpr (KEEPS_DV) {
-        Sums<QUERIES> products;
-        multiply([&] { multiply_transposed(products, rows.keys().from(group_row), stages.queries()); }, products);
-        block.weigh(products, factors, step, stages.numbers(), [&](auto& handed) {
+        block.weigh(products, factors, step, stages.numbers(), can_fold(p, 0.f) && stages.folded(), [&](auto& handed) {
           if (STORES_WEIGHTS) scores.await_empty(), handed.store(own);
           if (PAIRED) arrive(handover.full());
         });
-        settle(factors), settle(dv_sums);
       }
-      Sums<QUERIES> products;
-      multiply([&] {
-        if constexpr (KEEPS_DK) multiply_transposed(products, rows.values().from(group_row), stages.douts());
-        if constexpr (KEEPS_DV) add_product(dv_sums, factors, stages.douts());
-      });
-      if constexpr (KEEPS_DV) settle(dv_sums);
+      if constexpr (!PAIRED) {
+        settle(factors), settle(dv_sums), turns.await();
+        multiply([&] { multiply_values(stages), add_product(dv_sums, factors, stages.douts()), turns.pass(); }, products, dv_sums);
+      }
       if constexpr (KEEPS_DK) {
-        settle(products);
         if (PAIRED) handover.await_full();
         if (STORES_WEIGHTS) __syncwarp(), factors.load(own);
         block.differentiate(products, factors, stages.numbers());
         if (STORES_WEIGHTS) __syncwarp();
         else scores.await_empty();
         factors.store(own);
-        settle(factors), settle(dk_sums);
-        begin_products();
-        add_product(dk_sums, factors, stages.queries());
-        commit_products();
-        fence_async();
-        arrive(scores.full());
-        await_products<0>();
-        settle(dk_sums);
       }
-      scores.advance();
-      stages.release();
-    });
+      auto end_step = [&] {
+        turns.await();
+        begin_products();
+        if constexpr (KEEPS_DK) add_product(dk_sums, factors, stages.queries());
+        else add_product(dv_sums, factors, stages.douts());
+        commit_products();
+      };
+      auto hand_on = [&] {
+        turns.pass();
+        if (KEEPS_DK) fence_async(), arrive(scores.full());
+        scores.advance();
+      };
+      auto settle_sums = [&] { KEEPS_DK ? settle(dk_sums) : settle(dv_sums); };
+      settle(factors), settle_sums();
+      step = block.next(step);
+      more = block.has(step);
+      if (more) {
+        StageRing next = stages;
+        next.advance();
+        await_stage(next, step);
+        end_step();
+        begin_step(next);
+        commit_products();
+        hand_on();
+        await_products<1>();
+        stages.release();
+        await_products<0>();
+        settle(products), settle_sums();
+      } else {
+        end_step(), hand_on();
+        await_products<0>();
+        stages.release();
+        settle_sums();
+        break;
+      }
+    }
     // The results leave through the buffer of the keys and values, which the last step's dQ is the last to need.
     if (!block.queries.empty()) scores.await_drained();
     if constexpr (KEEPS_DV) block.write<true>(dv_sums, dv, workspace, rows.values().start);
@@ -170,7 +217,9 @@ DEVICE void add_dq(const Block& block, Step step, int panel, Scores scores, Keys
   constexpr int COLUMNS = Keys::WIDTH - FIRST < DQ_COLUMNS ? Keys::WIDTH - FIRST : DQ_COLUMNS;
   constexpr bool LAST = FIRST + COLUMNS == Keys::WIDTH;
   const int first_query = step.tile * QUERIES + 64 * panel + block.first_row;
-  const bool takes_turns = block.p.invariant && block.queries.meets(first_query, 16);
+  const int position = block.item.position;
+  const bool takes_turns =
+      block.p.invariant && seen(block.p, block.queries, position, position + block.item.rows - 1).meets(first_query, 16);
   Sums<COLUMNS> sums;
   multiply([&] {
     wgmma<true, true>(sums.at[0], rows_from(scores, 0, panel), rows_from(keys, 0, FIRST / 64));
@@ -180,8 +229,8 @@ DEVICE void add_dq(const Block& block, Step step, int panel, Scores scores, Keys
   }, sums);
   if (LAST) done();
   if (FIRST == 0 && takes_turns) block.await_turn(step, first_query);
-  float* first = block.sums_of(dq_sums, step, first_query) + FIRST;
-  UNROLL for (int j = 0; j < COLUMNS / 16; j++) block.add_dq(first + 16 * j, sums.at[0][2 * j], sums.at[0][2 * j + 1], first_query, true);
+  float* first = block.sums_of(dq_sums, step, first_query) + FIRST / 16 * RUN_STEP;
+  UNROLL for (int j = 0; j < COLUMNS / 16; j++) block.add_dq(first + j * RUN_STEP, sums.at[0][2 * j], sums.at[0][2 * j + 1], first_query, true);
   if constexpr (!LAST) {
     add_dq<FIRST + COLUMNS>(block, step, panel, scores, keys, dq_sums, done);
   } else if (takes_turns) {
@@ -211,17 +260,18 @@ run(const __grid_constant__ Params p, const __grid_constant__ View k, const __gr
     const __grid_constant__ View dq_sums, const __grid_constant__ View arrivals, const __grid_constant__ TensorMap q_map,
     const __grid_constant__ TensorMap dout_map) {
   if (threadIdx.x == 0) {
-    RowRing::init(LOADERS / 32, WARPS + 4), StageRing::init(LOADERS / 32, WARPS);
-    ScoreRing::init(ROW_GROUPS, 4), Handover::init(ROW_GROUPS, 1);
+    Claims::init(CLAIMING_WARPS, STREAMING_WARPS), RowRing::init(CLAIMING_WARPS, WARPS + 4);
+    StageRing::init(STREAMING_WARPS, WARPS), ScoreRing::init(ROW_GROUPS, 4), Handover::init(ROW_GROUPS, 1);
     fence_async();
-    if (BOX_ROWS) prefetch(q_map), prefetch(dout_map);
   }
   __syncthreads();
   await_stream();
   const int warp = warp_index();
-  if (warp >= WARPS + 4) {
+  if (warp >= FIRST_CLAIMING_WARP) {
     set_registers<FIRST_REGISTERS, LOADER_REGISTERS>();
-    load(p, k, v, q, dout, slopes, workspace, arrivals, q_map, dout_map);
+    if (warp < FIRST_STREAMING_WARP) load_rows(p, k, v, slopes, workspace, arrivals);
+    else if (warp == FIRST_STREAMING_WARP) stream<false>(p, q, q_map, slopes, workspace);
+    else stream<true>(p, dout, dout_map, slopes, workspace);
   } else if (warp >= WARPS) {
     set_registers<FIRST_REGISTERS, DQ_REGISTERS>();
     sum_dq(p, slopes, workspace, dq_sums);

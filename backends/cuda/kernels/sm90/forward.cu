@@ -9,80 +9,95 @@
 #include "sm90/pipeline.cuh"
 #include "sm90/product.cuh"
 
-constexpr int GROUPS = WARPS / 4, MERGE_BARRIER = 2, FIRST_TURN_BARRIER = 3;
-constexpr int LOADER_REGISTERS = GROUPS * RESIDENT > 2 ? 32 : 40;
-constexpr int SHARE_OF_REGISTERS = (ALL_REGISTERS - LOADER_REGISTERS) / GROUPS / 8 * 8;
-constexpr int OWN_REGISTERS = SHARE_OF_REGISTERS < 240 ? SHARE_OF_REGISTERS : 240;
+constexpr int GROUPS = WARPS / 4, MERGE_BARRIER = 2;
+constexpr int OWN_REGISTERS = share_of_registers(ALL_REGISTERS - LEAST_LOADER_REGISTERS, GROUPS);
+constexpr int LOADER_REGISTERS = share_of_registers(ALL_REGISTERS - GROUPS * OWN_REGISTERS, 1);
 
-using Queries = LoadedTile<TILE_ROWS, HEAD_DIM>;
-using Keys = LoadedTile<KEYS, HEAD_DIM>;
-using Values = LoadedTile<KEYS, VALUE_DIM>;
+using Queries = OwnTile<TILE_ROWS, HEAD_DIM>;
+using Keys = StreamedTile<HEAD_DIM>;
+using Values = StreamedTile<VALUE_DIM>;
 // The output leaves through the buffer that its queries came in.
-constexpr int BUFFER_BYTES = LoadedTile<TILE_ROWS, (HEAD_DIM > VALUE_DIM ? HEAD_DIM : VALUE_DIM)>::BYTES;
-constexpr bool HOLDS_QUERIES = Values::WIDTH / 2 + KEYS * 3 / 4 + Queries::WIDTH / 4 + 36 <= OWN_REGISTERS;
+constexpr int BUFFER_BYTES = OwnTile<TILE_ROWS, (HEAD_DIM > VALUE_DIM ? HEAD_DIM : VALUE_DIM)>::BYTES;
+// Registers that the output, the scores and the weights leave over.
+constexpr int SPARE_REGISTERS = OWN_REGISTERS - 32 - Values::WIDTH / 2 - KEYS * 3 / 4;
+// With too few warpgroups to hide it, a softmax runs under its own warpgroup's second product.
+constexpr bool OVERLAPS =
+    GROUPS * RESIDENT <= 2 && SPARE_REGISTERS >= KEYS / 4 && !SCALED_EARLY;
+constexpr bool HOLDS_QUERIES = SPARE_REGISTERS - OVERLAPS * KEYS / 4 >= Queries::WIDTH / 4 + 8;
 
-struct QueryRing : Ring<BUFFERS, 0> {
-  DEVICE Queries tile() const { return {tiles_start() + slot() * BUFFER_BYTES}; }
+// The keys that any row of a warp's warpgroup sees, and those that all of its own rows see.
+struct __align__(16) Sight {
+  Interval wanted, unmasked;
+};
+
+struct QueryRing : Ring<BUFFERS, Claims::END> {
+  DEVICE Queries tile() const { return {tiles_start() + slot * BUFFER_BYTES}; }
+  // Each warp's comes after all the tiles.
+  DEVICE Sight& sight(int warp) const {
+    constexpr int TILE_BYTES = BUFFERS * BUFFER_BYTES + STAGES * (Keys::BYTES + Values::BYTES);
+    return reinterpret_cast<Sight*>(control + 1)[TILE_BYTES / sizeof(Sight) + slot * WARPS + warp];
+  }
 };
 
 struct KeyRing : Ring<STAGES, QueryRing::END> {
-  DEVICE Keys tile() const { return {tiles_start() + BUFFERS * BUFFER_BYTES + slot() * Keys::BYTES}; }
+  DEVICE Keys tile() const { return {tiles_start() + BUFFERS * BUFFER_BYTES + slot * Keys::BYTES}; }
 };
 
 struct ValueRing : Ring<STAGES, KeyRing::END> {
-  DEVICE Values tile() const { return {KeyRing{}.tile().start + STAGES * Keys::BYTES + slot() * Values::BYTES}; }
+  DEVICE Values tile() const { return {KeyRing{}.tile().start + STAGES * Keys::BYTES + slot * Values::BYTES}; }
 };
 
-DEVICE int last_tile(Interval keys) { return u32(keys.end - 1) / KEYS * KEYS; }
+DEVICE void load_queries(const Params& p, const View& q, const View& workspace, const View& arrivals) {
+  QueryRing ring;
+  claim_each(p, workspace, arrivals, [&](const Item& item, u32) {
+    ring.await_empty();
+    // A warp's rows decide together how to take the softmax, so none of them may hold what an earlier item left.
+    if (!keys_of(item).empty()) fetch_rows(p, item, q, ring.tile(), ceil_div(item.rows, 16) * 16), expect_copies(ring.full());
+    auto seen_between = [&](int first, int last) {
+      return seen(p, {item.key_begin, item.key_end}, item.position + Row(p, item, first).step, item.position + Row(p, item, last).step);
+    };
+    const int first = lane() / 4 * 64, own = lane() * 16;
+    if (warp_index() == FIRST_CLAIMING_WARP && lane() < WARPS) {
+      ring.sight(lane()) = {first < item.rows ? seen_between(first, first + 63) : Interval{}, seen_between(own + 15, own)};
+    }
+    ring.publish();
+  });
+}
 
-DEVICE void load(const Params& p, const View& q, const View& k, const View& v, const View& workspace, const View& arrivals,
-                 const TensorMap& k_map, const TensorMap& v_map) {
-  QueryRing queries;
-  KeyRing keys;
-  ValueRing values;
-  for (u32 round = 0;; round++) {
-    const Item& item = claim(p, workspace, arrivals, round);
+template <class Ring, bool OF_KEYS>
+DEVICE void stream(const Params& p, const View& tensor, const TensorMap& map, const View& workspace) {
+  Ring ring;
+  if (BOX_ROWS) prefetch(map);
+  follow_each([&](const Item& item, u32 round, auto count_down) {
     const Stream stream(p, item, workspace);
     // So few rows are all that a sequence has, so no other item reads its keys.
-    const u64 policy = cache_policy(item.rows <= 16 && item.index == 0 && !(item.flags & PREFIX) && PAGE_SIZE);
-    auto fetch = [&](auto& ring, const View& tensor, const TensorMap& map, int first) {
-      stream.fetch(ring.tile(), tensor, map, first, item.head, ring.full(), policy, [&] { ring.await_empty(); });
+    const u64 policy = cache_policy(uniform(item.rows <= 16 && item.index == 0 && !(item.flags & PREFIX) && PAGE_SIZE));
+    const int head = uniform(item.head), end = u32(stream.keys.begin) / KEYS;
+    ROLLED for (int tile = u32(stream.keys.end - 1) / KEYS; tile >= end; tile--) {
+      count_down(tile - end);
+      // Every block starts at once, so at first only what the first product needs is asked for.
+      if (round == 0 && ring.slot == OF_KEYS && ring.parity == 0) QueryRing{}.await_full();
+      stream.fetch(ring.tile(), tensor, map, tile * KEYS, head, ring.full(), policy, [&] { ring.await_empty(); });
       ring.publish();
-    };
-    queries.await_empty();
-    if (!stream.keys.empty()) fetch_rows(p, item, q, queries.tile()), expect_copies(queries.full());
-    queries.publish();
-    if (uniform(item.rows) == 0) break;
-    if (stream.keys.empty()) continue;
-    ROLLED for (int first = last_tile(stream.keys); first + KEYS > stream.keys.begin; first -= KEYS) {
-      fetch(keys, k, k_map, first);
-      fetch(values, v, v_map, first);
     }
-  }
+  });
 }
 
 // What a warpgroup does with one side of a step. It passes over a tile in which none of its rows sees a key.
 enum Use { ABSENT, PASSED, COPIED, BOXED };
 
 struct Group {
-  // The barriers at which it waits for its turn, and passes that on.
-  int own_turn, next_turn;
+  Turns<GROUPS> turns;
   KeyRing keys;
   ValueRing values;
   Queries queries;
   Factors<HOLDS_QUERIES ? Queries::WIDTH : 16> held;
   Factors<KEYS> weights;
 
-  DEVICE void await_turn() const {
-    if (GROUPS > 1) await_signal<256>(own_turn);
-  }
-
-  DEVICE void pass_turn() const {
-    if (GROUPS > 1) signal<256>(next_turn);
-  }
-
-  // Adds the `last` tile's values to `out`, and returns the `next` tile's products.
-  DEVICE Sums<KEYS> step(Output& out, Use next, Use last) {
+  // Adds the `last` tile's values to `out`, and returns the `next` tile's products. If both are used, `meanwhile` gets
+  // those as soon as they are there.
+  template <class Meanwhile>
+  DEVICE Sums<KEYS> step(Output& out, Use next, Use last, Meanwhile meanwhile) {
     Sums<KEYS> scores;
     auto multiply_keys = [&] {
       if constexpr (HOLDS_QUERIES) multiply_transposed(scores, held, keys.tile());
@@ -92,7 +107,7 @@ struct Group {
     if (next >= COPIED && last >= COPIED) {
       keys.await_full();
       if (next == COPIED || last == COPIED) values.await_full(), fence_async();
-      await_turn();
+      turns.await();
       begin_products();
       multiply_keys();
       commit_products();
@@ -100,51 +115,71 @@ struct Group {
       begin_products();
       add_product(out, weights, values.tile());
       commit_products();
-      pass_turn();
+      turns.pass();
       await_products<1>();
       keys.release();
+      settle(scores);
+      meanwhile(scores);
       await_products<0>();
       values.release();
-      settle(scores), settle(out);
+      settle(out);
       return scores;
     }
     if (next) keys.await_full();
     if (last) values.await_full();
     if (next == COPIED || last == COPIED) fence_async();
-    await_turn();
-    if (next >= COPIED) multiply([&] { multiply_keys(), pass_turn(); }, scores);
-    else if (last >= COPIED) multiply([&] { add_product(out, weights, values.tile()), pass_turn(); }, out);
-    else pass_turn();
+    turns.await();
+    if (next >= COPIED) multiply([&] { multiply_keys(), turns.pass(); }, scores);
+    else if (last >= COPIED) multiply([&] { add_product(out, weights, values.tile()), turns.pass(); }, out), forget(scores);
+    else turns.pass(), forget(scores);
     if (next) keys.release();
     if (last) values.release();
     return scores;
   }
+
+  DEVICE Sums<KEYS> step(Output& out, Use next, Use last) { return step(out, next, last, [](auto&) {}); }
 };
 
-// Starts over with lowered weights, straight from global memory. Only values near the top of bf16's range need it.
-DEVICE void attend_slowly(Warp& warp, const Stream& stream, const View& q, const View& k, const View& v) {
+// The scores outlive a try without a maximum, so a warp that fails needs no help from the others. `empty` says that this
+// is the first tile of the output.
+DEVICE void weigh(Warp& warp, Factors<KEYS>& weights, Sums<KEYS>& scores, int first_key, bool& empty) {
+  while (!warp.softmax.steady || !warp.try_weigh(weights, scores, first_key)) {
+    warp.softmax.raise(warp.p, scores, warp.out, empty);
+    empty = false;
+    if (warp.softmax.steady) continue;
+    warp.softmax.weigh(scores);
+    return warp.round(weights, scores, first_key);
+  }
+}
+
+// Computes and writes a warp's rows again as running means, which cannot overflow, one key at a time and straight from
+// global memory. Only values near the top of bf16's range need it.
+DEVICE void attend_slowly(const Warp& warp, const View& q, const View& k, const View& v, const View& out, const View& lse,
+                          const View& sinks, const View& workspace) {
+  using Mean = Partial<ceil_div(VALUE_DIM, 128)>;
+  const Params& p = warp.p;
   const Item& item = *warp.item;
-  auto element = [](const char* row, int e) { return reinterpret_cast<const u16*>(row)[e]; };
-  warp.restart(LOWERED);
-  ROLLED for (int first = stream.keys.begin; first < stream.keys.end; first += 16) {
-    Sums<16> scores;
-    Factors<16> weights;
-    scores.each([&](float& s, int r, int n) {
-      const char *query = warp.row(r).in(q, item), *key = stream.row(k, first + scores.column(n), item.head);
-      ROLLED for (int e = 0; e < HEAD_DIM; e++) s = fmaf(widen(element(query, e), BF16), widen(element(key, e), BF16), s);
-    });
-    warp.score(scores, first);
-    warp.weigh(weights, scores, first, false);
-    ROLLED for (int key = 0; key < 16; key++) {
-      const char* value = stream.row(v, first + key, item.head);
-      UNROLL for (int r = 0; r < LANE_ROWS; r++) {
-        const u32 pair = __shfl_sync(WHOLE_WARP, key < 8 ? +weights.at[0][0][r] : +weights.at[0][0][2 + r], key % 8 / 2, 4);
-        const float weight = widen(pair >> key % 2 * 16, BF16);
-        UNROLL for (int n = 0; n < Output::PER_ROW; n++) {
-          if (Output::column(n) < VALUE_DIM) warp.out(r, n) += weight * widen(element(value, Output::column(n)), BF16);
-        }
-      }
+  const Stream stream(p, item, workspace);
+  const int column = min(4 * lane(), (VALUE_DIM - 1) / 4 * 4);
+  ROLLED for (int r = warp.first_row; r < min(warp.first_row + GROUP_ROWS, item.rows); r++) {
+    const Row row(p, item, r);
+    const Interval keys = seen(p, stream.keys, item.position + row.step, item.position + row.step);
+    Mean mean;
+    ROLLED for (int key = keys.begin; key < keys.end; key++) {
+      float product = 0.f;
+      ROLLED for (int e = lane(); e < HEAD_DIM; e += 32) product += q.load(row.in(q, item), e) * k.load(stream.row(k, key, item.head), e);
+      UNROLL for (int reach = 1; reach < 32; reach *= 2) product += __shfl_xor_sync(WHOLE_WARP, product, reach);
+      const float slope = ALIBI ? *warp.slopes.row<float>(item.sequence, 0, row.head) : 0.f;
+      const float score = with_alibi(capped(p, product), slope, item.position + row.step - key);
+      const bool gone = dropped(p, query_hash(p, item.sequence, row.head, item.index + row.step), key_hash(p, key));
+      Mean one[] = {{{fminf(fmaxf(score, -LARGEST), LARGEST), 1.f}}};
+      if (!gone) mean.each(column, [&](int n, int at) { one[0].out[n] = v.load4(stream.row(v, key, item.head), at, VALUE_DIM); });
+      mean.merge(one);
     }
+    if (DROPOUT) mean.each(column, [&](int n, int) { mean.out[n] = mean.out[n] * p.dropout_scale; });
+    if (column != 4 * lane()) continue;
+    if (item.flags & MERGED) mean.store(p, workspace, item.slot + item.part * item.slot_step + r, column);
+    else mean.finish(p, item, r, column, out, lse, sinks);
   }
 }
 
@@ -154,33 +189,43 @@ run(const __grid_constant__ Params p, const __grid_constant__ View q, const __gr
     const __grid_constant__ View slopes, const __grid_constant__ View sinks, const __grid_constant__ View workspace,
     const __grid_constant__ View arrivals, const __grid_constant__ TensorMap k_map, const __grid_constant__ TensorMap v_map) {
   if (threadIdx.x == 0) {
-    QueryRing::init(LOADERS / 32, WARPS), KeyRing::init(LOADERS / 32, WARPS), ValueRing::init(LOADERS / 32, WARPS);
+    Claims::init(CLAIMING_WARPS, STREAMING_WARPS), QueryRing::init(CLAIMING_WARPS, WARPS);
+    KeyRing::init(1, WARPS), ValueRing::init(1, WARPS);
     fence_async();
-    if (BOX_ROWS) prefetch(k_map), prefetch(v_map);
   }
   __syncthreads();
-  await_stream();
   if (warp_index() >= WARPS) {
     set_registers<FIRST_REGISTERS, LOADER_REGISTERS>();
-    return load(p, q, k, v, workspace, arrivals, k_map, v_map);
+    if (warp_index() < FIRST_STREAMING_WARP) load_queries(p, q, workspace, arrivals);
+    else if (warp_index() == FIRST_STREAMING_WARP) stream<KeyRing, true>(p, k, k_map, workspace);
+    else stream<ValueRing, false>(p, v, v_map, workspace);
+    return;
   }
+  await_stream();
   set_registers<FIRST_REGISTERS, OWN_REGISTERS>();
   const int index = uniform(threadIdx.x / 128);
-  Group group = {uniform(FIRST_TURN_BARRIER + index), uniform(FIRST_TURN_BARRIER + (index + 1) % GROUPS)};
+  Group group = {Turns<GROUPS>(index)};
   Warp warp = {p, nullptr, slopes, warp_index() * GROUP_ROWS, Softmax(p, LIFT)};
   QueryRing arriving, leaving;
   Use last = ABSENT;
-  if (index == GROUPS - 1) group.pass_turn();
+
+  // Zeros that the assembler knows of take two instructions each, or are set before there are registers for them.
+  auto restart = [&] {
+    warp.restart(LIFT);
+    warp.out.each([](float& o, int, int) { o = __uint_as_float(hidden_zero()); });
+  };
+  restart(), forget(group.weights);
 
   auto finish = [&](u32 round) {
     warp.item = &item_of(round);
-    if (warp.first_row < warp.item->rows && __any_sync(WHOLE_WARP, warp.overflowed())) {
-      attend_slowly(warp, Stream(p, *warp.item, workspace), q, k, v);
+    if (BF16 && warp.first_row < warp.item->rows && __any_sync(WHOLE_WARP, warp.overflowed())) {
+      attend_slowly(warp, q, k, v, out, lse, sinks, workspace);
+    } else {
+      warp.write(out, lse, sinks, workspace, leaving.tile().start);
     }
-    warp.write(out, lse, sinks, workspace, leaving.tile().start);
     if (FUSED && warp.item->flags & MERGED) announce_part(arrivals);
     leaving.release();
-    warp.restart(LIFT);
+    restart();
   };
 
   for (u32 round = 0;; round++) {
@@ -189,40 +234,53 @@ run(const __grid_constant__ Params p, const __grid_constant__ View q, const __gr
     arriving.await_full();
     const Item& item = item_of(round);
     const Interval keys = keys_of(item);
-    const int first_row = 64 * index, rows = uniform(item.rows);
-    const Interval by_any = seen(p, keys, item.position + Row(p, item, first_row).step, item.position + Row(p, item, first_row + 63).step);
-    const Interval wanted = first_row < rows ? Interval{uniform(by_any.begin), uniform(by_any.end)} : Interval{};
-    auto use = [&](int first) { return !wanted.meets(first, KEYS) ? PASSED : Stream::is_boxed(keys, first) ? BOXED : COPIED; };
-    int first_key = last_tile(keys);
-    Use next = keys.empty() ? ABSENT : use(first_key);
-    group.queries = arriving.tile().from(first_row);
+    const Sight& sight = arriving.sight(warp.first_row / GROUP_ROWS);
+    auto use = [&](Interval wanted, int first) {
+      return !wanted.meets(first, KEYS) ? PASSED : Stream::is_boxed(keys, first) ? BOXED : COPIED;
+    };
+    int first_key = u32(keys.end - 1) / KEYS * KEYS;
+    Use next = keys.empty() ? ABSENT : use(uniform(sight.wanted), first_key);
+    group.queries = arriving.tile().from(64 * index);
     if constexpr (HOLDS_QUERIES) group.held.load(arriving.tile().from(warp.first_row));
     else fence_async();
     arriving.advance();
     Sums<KEYS> scores = group.step(warp.out, next, last);
     if (BUFFERS > 1 && round > 0) finish(round - 1);
-    if (rows == 0) break;
+    if (uniform(item.rows) == 0) break;
 
     warp.item = &item;
-    const Interval by_all = warp.seen_between(GROUP_ROWS - 1, 0), unmasked = {uniform(by_all.begin), uniform(by_all.end)};
-    // While a tile starts at or after this, the one before it is wanted and whole.
-    const int plain = max(keys.begin + KEYS, wanted.begin + 1);
+    const Interval wanted = uniform(sight.wanted), unmasked = sight.unmasked;
+    // While a tile starts at or after this, the one before it is wanted.
+    const int plain = max(keys.begin, wanted.begin) + 1;
+    const bool idle = warp.first_row >= item.rows;
+    bool empty = true, weighed = false;
     while (true) {
       while (next >= COPIED) {
-        warp.score(scores, first_key);
-        const bool whole = unmasked.covers(first_key, KEYS);
-        const bool weighed = warp.softmax.steady && whole && warp.try_weigh(group.weights, scores, first_key);
-        if (!weighed) warp.weigh(group.weights, scores, first_key, whole);
+        if (!idle && !weighed) {
+          warp.score(scores, first_key);
+          if (!unmasked.covers(first_key, KEYS)) warp.mask(scores, first_key);
+          weigh(warp, group.weights, scores, first_key, empty);
+        } else if (!weighed) {
+          forget(group.weights);
+        }
+        weighed = false;
         if (next != BOXED || first_key < plain) break;
         first_key -= KEYS;
-        scores = group.step(warp.out, BOXED, BOXED);
+        Factors<KEYS> early;
+        scores = group.step(warp.out, BOXED, BOXED, [&](Sums<KEYS>& scores) {
+          if (!OVERLAPS) return;
+          weighed = warp.try_weigh(early, scores, first_key, warp.softmax.steady && unmasked.covers(first_key, KEYS));
+          settle(early);
+        });
+        // A plain copy would be optimised into writing the weights while they are in use.
+        UNROLL for (int n = 0; OVERLAPS && n < KEYS / 4; n++) group.weights.word(n % 2, n / 2 * 2) = early.word(n % 2, n / 2 * 2) | hidden_zero();
       }
       // Otherwise the old weights would take up registers until now.
-      if (next < COPIED) group.weights = {};
+      if (next < COPIED) forget(group.weights);
       last = next;
       if (next == ABSENT || first_key <= keys.begin) break;
       first_key -= KEYS;
-      next = use(first_key);
+      next = use(wanted, first_key);
       scores = group.step(warp.out, next, last);
     }
   }

@@ -1,6 +1,7 @@
-// How a persistent block's last warpgroup, the loader, finds items and feeds the others through shared memory.
+// How a persistent block's last warpgroup finds items, and feeds the others through shared memory.
 //
-// No barrier depends on the data: every warp derives the same steps from the same item.
+// Two of its warps claim each item and copy the item's own rows. The other two stream one tensor each. No barrier depends
+// on the data: every warp derives the same steps from the same item.
 #pragma once
 #include "ptx/hopper.cuh"
 #include "ptx/sync.cuh"
@@ -9,21 +10,33 @@
 
 // Items whose own rows are in shared memory at once.
 constexpr int BUFFERS = STEP;
-constexpr int LOADERS = 128, FIRST_LOADER = THREADS - LOADERS, LOADERS_BARRIER = 1;
+constexpr int CLAIMING_WARPS = 2, STREAMING_WARPS = 2, CLAIMERS = 32 * CLAIMING_WARPS, CLAIMERS_BARRIER = 1;
+constexpr int FIRST_CLAIMING_WARP = THREADS / 32 - 4, FIRST_STREAMING_WARP = FIRST_CLAIMING_WARP + CLAIMING_WARPS;
+// The next item is claimed when this many tiles are left to stream. Any sooner, and a busy block takes an idle one's work.
+constexpr int LOOKAHEAD = 3;
 // What each thread has at launch, and what the block then shares out among its warpgroups.
 constexpr int FIRST_REGISTERS = REGISTERS / 8 * 8, ALL_REGISTERS = FIRST_REGISTERS * (THREADS / 128);
+constexpr int LEAST_LOADER_REGISTERS = 32;
+
+constexpr int share_of_registers(int registers, int warpgroups) {
+  return registers / warpgroups < 240 ? registers / warpgroups / 8 * 8 : 240;
+}
 
 template <int ROWS, int DIM>
-using LoadedTile = SharedTile<ROWS, DIM, LOADERS>;
+using OwnTile = SharedTile<ROWS, DIM, CLAIMERS>;
+template <int DIM>
+using StreamedTile = SharedTile<KEYS, DIM, 32>;
 
 // The start of shared memory. Tiles follow it.
 struct __align__(1024) Control {
   static constexpr int ITEMS = 8;
-  Item items[ITEMS];
-  float peaks[ITEMS][LOADERS / 32];
   u64 barriers[32];
+  Item items[ITEMS];
+  // For the backward pass: each item's peaks of dout, and a flag for each stage.
+  float peaks[ITEMS][CLAIMING_WARPS];
+  u32 flags[STAGES];
 };
-static_assert(sizeof(Control) == 1024 && BUFFERS < Control::ITEMS);
+static_assert(sizeof(Control) == 1024 && BUFFERS + 1 < Control::ITEMS);
 
 extern __shared__ Control control[];
 
@@ -36,59 +49,108 @@ template <int SLOTS, int FIRST>
 struct Ring {
   static constexpr int END = FIRST + 2 * SLOTS;
   static_assert(END <= 32);
-  u32 turn = 0;
+  u32 slot = 0, parity = 0;
 
   DEVICE static void init(int filling_warps, int using_warps) {
-    UNROLL for (Ring ring; ring.turn < SLOTS; ring.turn++) {
+    UNROLL for (Ring ring; ring.slot < SLOTS; ring.slot++) {
       init_barrier(ring.full(), filling_warps);
       init_barrier(ring.empty(), using_warps);
     }
   }
 
-  DEVICE u32 slot() const { return turn % SLOTS; }
-  DEVICE u32 full() const { return tiles_start() - 32 * 8 + (FIRST + slot()) * 8; }
+  DEVICE u32 full() const { return tiles_start() - sizeof(Control) + (FIRST + slot) * 8; }
   DEVICE u32 empty() const { return full() + SLOTS * 8; }
-  DEVICE void advance() { turn = (turn + 1) % (2 * SLOTS); }
+  DEVICE void advance() { parity ^= slot == SLOTS - 1, slot = slot == SLOTS - 1 ? 0 : slot + 1; }
 
-  DEVICE void await_full() const { await_phase(full(), turn / SLOTS); }
-  DEVICE void await_empty() const { await_phase(empty(), turn / SLOTS ^ 1); }
+  DEVICE void await_full() const { await_phase(full(), parity); }
+  DEVICE void await_empty() const { await_phase(empty(), parity ^ 1); }
   DEVICE void publish() { arrive(full()), advance(); }
   DEVICE void release() { arrive(empty()), advance(); }
 
   // Waits until the buffer that was published last has been released.
-  DEVICE void await_drained() const {
-    const Ring last = {(turn + 2 * SLOTS - 1) % (2 * SLOTS)};
-    await_phase(last.empty(), last.turn / SLOTS);
+  DEVICE void await_drained() const { await_phase(Ring{slot ? slot - 1 : SLOTS - 1}.empty(), parity ^ !slot); }
+};
+
+// Warpgroups take turns at the matrix units, so that one's arithmetic runs under the others' products.
+template <int GROUPS>
+struct Turns {
+  static constexpr int FIRST_BARRIER = 3;
+  int own, next;
+
+  DEVICE explicit Turns(int group) : own(uniform(FIRST_BARRIER + group)), next(uniform(FIRST_BARRIER + (group + 1) % GROUPS)) {
+    if (group == GROUPS - 1) pass();
+  }
+
+  DEVICE void await() const {
+    if (GROUPS > 1) await_signal<256>(own);
+  }
+
+  DEVICE void pass() const {
+    if (GROUPS > 1) signal<256>(next);
   }
 };
 
-DEVICE const Item& item_of(u32 round) { return control->items[round % Control::ITEMS]; }
-DEVICE Interval keys_of(const Item& item) { return {uniform(item.key_begin), uniform(item.key_end)}; }
+// Full when an item has been claimed, and empty when the next one is due.
+using Claims = Ring<1, 0>;
 
-// The loader finds the block's next item, which has no rows if none is left. Blocks take the next in the list if there is
-// a counter. Without one they go back and forth, so that one with a long item gets a short one next.
-DEVICE const Item& claim(const Params& p, const View& workspace, const View& arrivals, u32 round) {
-  if (threadIdx.x == FIRST_LOADER) {
-    u32 work = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-    const u32 all = LISTED ? progress_of(arrivals).items : p.capacity * p.heads;
-    if (arrivals) {
-      work = atomicAdd(&progress_of(arrivals).claimed, 1);
-      if (work == all + gridDim.x - 1) progress_of(arrivals).claimed = 0;
-    }
+DEVICE const Item& item_of(u32 round) { return control->items[round % Control::ITEMS]; }
+DEVICE Interval uniform(Interval keys) { return {uniform(keys.begin), uniform(keys.end)}; }
+DEVICE Interval keys_of(const Item& item) { return uniform(Interval{item.key_begin, item.key_end}); }
+
+// Calls `work` in the claiming warps on each of the block's items, and on a last one that has no rows. Blocks take the
+// next in the list if there is a counter. Without one they go back and forth, so that a long item meets a short one.
+template <class Work>
+DEVICE void claim_each(const Params& p, const View& workspace, const View& arrivals, Work work) {
+  Claims claims;
+  for (u32 round = 0;; round++) {
     Item& item = control->items[round % Control::ITEMS];
-    if (work < all) item = load_item(p, workspace, work, [] {});
-    else item.rows = item.key_begin = item.key_end = 0;
+    claims.await_empty();
+    if (threadIdx.x == 32 * FIRST_CLAIMING_WARP) {
+      u32 next = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+      if (LISTED || TRANSPOSED) await_stream();
+      const u32 all = LISTED ? progress_of(arrivals).items : p.capacity * p.heads;
+      if ((LISTED || TRANSPOSED) && arrivals) {
+        next = atomicAdd(&progress_of(arrivals).claimed, 1);
+        if (next == all + gridDim.x - 1) progress_of(arrivals).claimed = 0;
+      }
+      if (next < all) item = load_item(p, workspace, next, [] {});
+      else item.rows = item.key_begin = item.key_end = 0;
+    }
+    meet<CLAIMERS_BARRIER, CLAIMERS>();
+    claims.publish();
+    await_stream();
+    work(item, round);
+    if (uniform(item.rows) == 0) break;
   }
-  meet<LOADERS_BARRIER, LOADERS>();
-  return item_of(round);
 }
 
-// Starts the copies of an item's own rows.
+// Calls `work` in a streaming warp on each item that has keys. It gets a function to call before each step, with the
+// number of steps that are left.
+template <class Work>
+DEVICE void follow_each(Work work) {
+  Claims claims;
+  await_stream();
+  for (u32 round = 0;; round++) {
+    claims.await_full();
+    const Item& item = item_of(round);
+    if (uniform(item.rows) == 0) break;
+    bool due = false;
+    auto count_down = [&](int steps) {
+      if (!due && steps <= LOOKAHEAD) claims.release(), due = true;
+    };
+    if (!keys_of(item).empty()) work(item, round, count_down);
+    count_down(0);
+  }
+}
+
+// Starts the copies of an item's own rows, with zeros after them up to row `end`.
 template <class Tile>
-DEVICE void fetch_rows(const Params& p, const Item& item, const View& tensor, Tile tile) {
-  _Pragma("unroll 2") for (int turn = 0; turn < Tile::TURNS; turn++) {
-    const int row = Tile::copied_row(turn);
-    tile.fetch(turn, Tile::own_part(Row(p, item, row).in(tensor, item)), row < item.rows);
+DEVICE void fetch_rows(const Params& p, const Item& item, const View& tensor, Tile tile, int end) {
+  const char* start = Tile::own_part(tensor.row(item.sequence, item.token, item.head * GROUP));
+  const int member = member_of(item), rows = item.rows, turns = uniform(ceil_div(end, CLAIMERS / 8));
+  _Pragma("unroll 4") for (int turn = 0; turn < turns; turn++) {
+    const u32 row = Tile::copied_row(turn), counted = member + min(int(row), rows - 1), step = tokens_in(p, counted);
+    tile.fetch(turn, start + u64(step) * tensor.token_stride + (counted - step * GROUP) * tensor.head_stride, row < rows);
   }
 }
 
@@ -100,7 +162,7 @@ struct Stream {
 
   DEVICE Stream(const Params& p, const Item& item, const View& workspace)
       : pages(workspace.part<int>(p.pages_at) + i64(item.sequence) * p.table_width), batch(item.key_batch),
-        origin(item.key_origin), keys(keys_of(item)) {}
+        origin(uniform(item.key_origin)), keys(keys_of(item)) {}
 
   // A key's batch and token.
   DEVICE int2 find(u32 key) const {
@@ -113,35 +175,47 @@ struct Stream {
     return tensor.row(at.x, at.y, head);
   }
 
-  // Tensor copies take the tiles that lie wholly in the range. What lies outside it may be anything, even NaN, so the
-  // others are copied row by row with zeros there, and their users need a fence.
-  DEVICE static bool is_boxed(Interval keys, int first) { return BOX_ROWS && keys.covers(first, KEYS); }
+  // What lies outside the range may be anything, even NaN, so zeros take its place. A tensor copy can do that at one end.
+  // Other tiles are copied row by row, and their users need a fence.
+  DEVICE static bool is_boxed(Interval keys, int first) { return BOX_ROWS && (keys.begin <= first || first + KEYS <= keys.end); }
 
-  // Starts the copies of the tile from key `first` on. `wait` is called before any, and the caller arrives after them.
+  // Starts this warp's copies of the tile from key `first` on. `wait` is called before any, and the caller arrives after
+  // them.
   template <class Tile, class Wait>
   DEVICE void fetch(Tile tile, const View& tensor, const TensorMap& map, int first, int head, u32 barrier, u64 policy,
                     Wait wait) const {
-    constexpr int BOX = BOX_ROWS ? BOX_ROWS : KEYS, BOXES = KEYS / BOX, EACH = ceil_div(BOXES, LOADERS / 32);
-    if (!is_boxed(keys, first)) {
+    if (is_boxed(keys, first)) {
+      constexpr int BOX = BOX_ROWS ? BOX_ROWS : KEYS, BOXES = KEYS / BOX;
+      // Each lane prepares one box. A copy needs a row that exists, so the nearest box stands in for one outside the range.
+      const int key = BOXES > 1 ? u32(clamp(first + lane() * BOX, keys.begin, keys.end - 1)) / BOX * BOX : first;
+      const int own_cut = key < keys.begin ? key - keys.begin : max(key + BOX - keys.end, 0);
+      const int2 own = find(key);
       wait();
-      _Pragma("unroll 2") for (int turn = 0; turn < Tile::TURNS; turn++) {
-        const int key = first + Tile::copied_row(turn);
-        tile.fetch(turn, Tile::own_part(row(tensor, key, head)), keys.covers(key, 1));
+      const bool issues = elected();
+      if (issues) expect_bytes(barrier, Tile::BYTES);
+      UNROLL for (int box = 0; box < BOXES; box++) {
+        auto its = [&](int value) { return __shfl_sync(WHOLE_WARP, value, box); };
+        const int batch = its(own.x), token = its(own.y), cut = its(own_cut);
+        UNROLL for (int panel = 0; issues && panel < Tile::PANELS; panel++) {
+          copy_box<BOX>(tile.start + (panel * KEYS + box * BOX) * 128, map, {64 * panel, token, head, batch}, cut, barrier, policy);
+        }
       }
-      return expect_copies(barrier);
+      return;
     }
-    const int first_box = warp_index() % (LOADERS / 32) * EACH;
-    int2 at[EACH];
-    UNROLL for (int n = 0; n < EACH; n++) at[n] = find(first + min(first_box + n, BOXES - 1) * BOX);
+    const char* start = Tile::own_part(PAGE_SIZE ? tensor.row(0, 0, head) : tensor.row(batch, origin, head));
+    auto nearest = [&](int row) { return u32(clamp(first + row, keys.begin, keys.end - 1)); };
+    // Each lane looks up the page of one row in a run of 32, a run ahead.
+    int ahead = find(nearest(lane())).x;
     wait();
-    if (first_box >= BOXES || !elected()) return;
-    expect_bytes(barrier, min(EACH, BOXES - first_box) * (Tile::BYTES / BOXES));
-    UNROLL for (int n = 0; n < EACH; n++) {
-      if (BOXES % EACH && first_box + n >= BOXES) break;
-      UNROLL for (int panel = 0; panel < Tile::PANELS; panel++) {
-        const u32 to = tile.start + (panel * KEYS + (first_box + n) * BOX) * 128;
-        copy_box(to, map, {64 * panel, at[n].y, head, at[n].x}, barrier, policy);
+    ROLLED for (int run = 0; run < KEYS; run += 32) {
+      const int own = ahead;
+      ahead = find(nearest(run + 32 + lane())).x;
+      _Pragma("unroll 4") for (int turn = 0; turn < min(KEYS - run, 32) / 4; turn++) {
+        const u32 row = Tile::copied_row(turn), key = nearest(run + row);
+        const u64 page = PAGE_SIZE ? u32(__shfl_sync(WHOLE_WARP, own, row)) : 0, token = PAGE_SIZE ? key % max(PAGE_SIZE, 1) : key;
+        tile.from(run).fetch(turn, start + page * u32(tensor.batch_stride) + token * tensor.token_stride, key == first + run + row);
       }
     }
+    expect_copies(barrier);
   }
 };

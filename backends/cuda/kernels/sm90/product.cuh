@@ -28,6 +28,20 @@ DEVICE void settle(Factors<COLUMNS>& factors) {
   UNROLL for (int n = 0; n < COLUMNS / 4; n++) asm volatile("" : "+r"(factors.at[n / 4][0][n % 4])::"memory");
 }
 
+// Zero, which the assembler does not know.
+DEVICE u32 hidden_zero() { return threadIdx.y; }
+
+// Gives these any values, at no cost.
+template <int COLUMNS>
+DEVICE void forget(Sums<COLUMNS>& sums) {
+  sums.each([](float& sum, int, int) { asm volatile("" : "=f"(sum)); });
+}
+
+template <int COLUMNS>
+DEVICE void forget(Factors<COLUMNS>& factors) {
+  UNROLL for (int n = 0; n < COLUMNS / 4; n++) asm volatile("mov.b32 %0, 0;" : "=r"(factors.at[n / 4][0][n % 4]));
+}
+
 // Runs the products that `start` starts, and waits for them.
 template <class Start, class... Results>
 DEVICE void multiply(Start start, Results&... results) {

@@ -15,8 +15,8 @@ const TABLE: &[Entry] = &[
     entry(64, 64, &[tile(1, 64, 3, 3, 3)]),
     entry(128, 64, &[tile(1, 64, 2, 2, 2)]),
     entry(256, 64, &[tile(1, 64, 2, 2, 1)]),
-    entry(64, u64::MAX, &[tile(3, 128, 3, 3, 1)]),
-    entry(128, u64::MAX, &[tile(2, 128, 2, 2, 1)]),
+    entry(64, u64::MAX, &[tile(4, 64, 5, 3, 1)]),
+    entry(128, u64::MAX, &[tile(3, 80, 3, 2, 1)]),
     entry(192, u64::MAX, &[tile(2, 112, 2, 1, 1)]),
     entry(256, u64::MAX, &[tile(2, 80, 2, 1, 1)]),
 ];
@@ -38,7 +38,7 @@ pub(crate) fn shared_bytes(job: Job, tile: Tile) -> u32 {
         true => (tile.step * (key_row + value_row) + 4 * tile.keys, key_row + value_row + 8),
         false => (tile.step * key_row.max(value_row), key_row + value_row),
     };
-    CONTROL_BYTES + tile.rows() * own_row + tile.stages * tile.keys * streamed_row
+    CONTROL_BYTES + u32::from(!job.backward) * tile.step * tile.rows() + tile.rows() * own_row + tile.stages * tile.keys * streamed_row
 }
 
 /// Whether the kernels can be compiled for a tile, with the registers that their sums need.
