@@ -65,7 +65,8 @@ fn wgmma() -> String {
         let (name, access) = if adds { ("wgmma_add", '+') } else { ("wgmma", '=') };
         let list = |range: Range<u32>, item: &dyn Fn(u32) -> String| range.map(item).collect::<Vec<_>>().join(", ");
         let (sums, numbered) = (width / 2, &|n| format!("%{n}"));
-        let (d, outputs) = (list(0..sums, numbered), list(0..sums, &|n| format!(r#""{access}f"(d[{}][{}])"#, n / 4, n % 4)));
+        let (d, outputs) =
+            (list(0..sums, numbered), list(0..sums, &|n| format!(r#""{access}f"(d[{}][{}])"#, n / 4, n % 4)));
         let ([b, a_turned, b_turned, a], adds) = ([0, 1, 2, 3].map(|n| sums + n), u32::from(adds));
         let (parameter, inputs, left, turns) = match held {
             true => {
@@ -138,6 +139,7 @@ impl Key {
             ("FUSED", variant.fused),
             ("SHARING", variant.sharing),
             ("PERSISTENT", variant.persistent),
+            ("PARTNERED", variant.partnered),
             ("TRANSPOSED", variant.transposed),
             ("ACCUMULATE", variant.accumulate),
             ("SOFTCAP", variant.softcap),
@@ -150,6 +152,7 @@ impl Key {
             ("PLACE_GATHER", places(Placement::Gather)),
         ];
         let mut line = |line: String| writeln!(text, "{line}").expect("writing to a string cannot fail");
+        line(format!("#define IN_CLUSTERS {}", if variant.partnered { "__cluster_dims__(2)" } else { "" }));
         numbers.iter().for_each(|(name, value)| line(format!("constexpr int {name} = {value};")));
         flags.iter().for_each(|(name, value)| line(format!("constexpr bool {name} = {value};")));
         plan::constants().iter().for_each(|(name, value)| line(format!("constexpr u32 {name} = {value};")));

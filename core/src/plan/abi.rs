@@ -192,8 +192,9 @@ pub const STRUCTS: [(&str, &[Field]); 3] =
 
 /// The shared `u32` constants, by name: the flags of records and items, and each tensor's word of the [`Status`].
 pub fn constants() -> Vec<(String, u32)> {
-    // BAD rows come out NaN. MERGED items leave partial results. PREFIX items are merged by their sharers.
-    let flags = [("BAD", 1), ("MERGED", 2), ("PREFIX", 4)].map(|(name, bit)| (name.to_string(), bit));
+    // BAD rows come out NaN. MERGED items leave partial results. PREFIX items are merged by their sharers. HELPED
+    // items take in one partial result themselves.
+    let flags = [("BAD", 1), ("MERGED", 2), ("PREFIX", 4), ("HELPED", 8)].map(|(name, bit)| (name.to_string(), bit));
     let words =
         Status::TENSORS.iter().zip(0..).map(|(role, word)| (format!("IN_{}", role.name().to_uppercase()), word));
     flags.into_iter().chain(words).collect()

@@ -20,7 +20,11 @@ pub(super) fn differentiate(builder: &mut Builder) -> Result<()> {
     let rows = (shape.total_queries() * shape.heads) as u64;
     Error::check_limit("the number of queries times heads in a backward pass", rows, builder.binding_bytes() / 32)?;
     let fused = builder.target.slices.is_none();
-    let sums = builder.reserve(if fused { rows.next_multiple_of(2) * 4 * shape.head_dim.next_multiple_of(16) as u64 } else { 0 });
+    let sums = builder.reserve(if fused {
+        rows.next_multiple_of(2) * 4 * shape.head_dim.next_multiple_of(16) as u64
+    } else {
+        0
+    });
     // Persistent workgroups count their items. Without a list, the first kernel clears that counter.
     let counts = builder.target.dispatch == Dispatch::Persistent && !shape.packed && rows > 0;
     let counter = counts.then(|| scratch("arrivals", &builder.reserve(PROGRESS_BYTES)));

@@ -107,6 +107,8 @@ pub struct Variant {
     pub fused: bool,
     /// Whether it belongs to a sweep with [`Dispatch::Persistent`](super::Dispatch::Persistent).
     pub persistent: bool,
+    /// Whether persistent workgroups run in twos, of which one takes over some keys of the other's tile.
+    pub partnered: bool,
     /// Rows that each token has in a persistent kernel's tile; 0 in others.
     pub group: u32,
     /// Tokens in a page, or 0 without pages.

@@ -19,6 +19,8 @@ const ORDERED_SECTION: u64 = 8;
 pub(super) const NARROW_ROWS: u32 = 16;
 /// The fewest keys that are worth a part, under a narrow and under a wide tile.
 const PART_KEYS: [u32; 2] = [64, 512];
+/// A partner's help pays for tiles with more keys than this.
+const PARTNER_KEYS: u64 = 640;
 /// How many times over narrow tiles may be split to fill the device.
 const NARROW_WAVES: u64 = 4;
 /// The most scratch memory for partial results that splitting may take.
@@ -160,11 +162,17 @@ impl Sweep {
         let full = rows / u64::from(tile.rows())
             >= if builder.problem.shape().is_cached() { 4 * wave } else { wave.div_ceil(2) };
         let triangle = options.causal && 2 * self.extent[Axis::Token as usize] > self.reach();
+        let persistent = builder.target.dispatch == Dispatch::Persistent && !self.main.variant.transposed;
+        // Partners even out a triangle that fills the device once, or halve the tiles of a problem that leaves it half idle.
+        let fit = wave / tiles.max(1);
+        let free = options.splits.is_none() && !options.batch_invariant && !self.listed() && tile.resident == 1;
+        let helps = fit.min(useful) <= 3 && fit >= 2 - u64::from(triangle) && self.reach() > PARTNER_KEYS;
+        self.main.variant.partnered = persistent && free && helps;
         let parts = match options.splits {
             Some(splits) => u64::from(splits).min(self.keys.div_ceil(tile.keys.into())).max(1),
-            None if options.batch_invariant => 1,
+            None if options.batch_invariant || self.main.variant.partnered => 1,
             // A triangle's longest tiles take twice the average, so it needs two waves to finish evenly.
-            None if !self.listed() => (wave * (1 + u64::from(triangle)) / tiles.max(1)).clamp(1, useful),
+            None if !self.listed() => (wave * (1 + u64::from(triangle && !persistent)) / tiles.max(1)).clamp(1, useful),
             None if full || useful == 1 => 1,
             None => 0,
         };
@@ -261,6 +269,8 @@ impl Sweep {
         let slots = if self.listed() { bounds.merged_rows * heads } else { bounds.merged * heads * rows_each }
             .min(chunk * rows_each)
             * cuts;
+        let partnered = self.main.variant.partnered;
+        let slots = if partnered { self.resident(builder) / 2 * u64::from(tile.rows()) } else { slots };
         let dispatch = builder.target.dispatch;
         let persistent = dispatch == Dispatch::Persistent;
         // In decode, the last part of a tile to finish can merge the others.
@@ -270,7 +280,8 @@ impl Sweep {
         let fused = can_merge && self.listed() && piece == self.extent && bounds.merged > 0;
         let mergers =
             if fused && !by_last && !persistent { self.resident(builder).min(bounds.merged * heads) } else { 0 };
-        (self.main.variant.fused, self.main.variant.group) = (fused, if persistent { self.params.group as u32 } else { 0 });
+        (self.main.variant.fused, self.main.variant.group) =
+            (fused, if persistent { self.params.group as u32 } else { 0 });
         for Call { variant, .. } in [&mut self.main, &mut self.finish] {
             (variant.cut, variant.sharing, variant.persistent) =
                 (piece != self.extent, self.params.sharing != 0, persistent);
@@ -364,8 +375,13 @@ impl Schedule {
             for work in chunks(items * heads, chunk) {
                 for (cut, keys) in (0..).zip(region.pieces(piece, key_axes)) {
                     let params = Params { cut, ..sweep.params };
-                    let most = if sweep.main.variant.persistent { sweep.resident(builder) } else { u64::MAX };
-                    builder.launch(&sweep.main, params, &keys, work.start..(work.end + mergers).min(most));
+                    let most = if sweep.main.variant.persistent { sweep.resident(builder) & !1 } else { u64::MAX };
+                    builder.launch(
+                        &sweep.main,
+                        params,
+                        &keys,
+                        work.start..(work.end * (1 + u64::from(sweep.main.variant.partnered)) + mergers).min(most),
+                    );
                     if let Some((call, repeats)) = &redo {
                         builder.launch(call, params, &keys, work.start..work.start + (work.end - work.start) * repeats);
                     }

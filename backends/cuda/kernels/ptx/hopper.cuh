@@ -13,17 +13,10 @@ DEVICE void await_phase(u32 barrier, u32 parity) {
                : "memory");
 }
 
-// True in one lane of a converged warp.
-DEVICE bool elected() {
-  u32 chosen;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
-  return chosen;
-}
-
-// One arrival for the whole warp.
+// One arrival for the whole warp. elect.sync will not do: in a warp that has diverged it can choose several lanes.
 DEVICE void arrive(u32 barrier) {
   __syncwarp();
-  if (elected()) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
+  if (lane() == 0) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
 // Keeps the barrier's phase from ending before this thread's cp.async copies have.
@@ -62,6 +55,21 @@ DEVICE void copy_box(u32 to, const TensorMap& map, int4 at, int cut, u32 barrier
 
 // Orders ordinary writes to shared memory, and those of cp.async, before what products and tensor copies do with it.
 DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void meet_cluster() { asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory"); }
+
+// One arrival for the whole warp at a barrier of the cluster's first block, and how that block waits for those.
+DEVICE void arrive_at_first_block(u32 barrier) {
+  __syncwarp();
+  if (lane() != 0) return;
+  asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, 0; mbarrier.arrive.release.cluster.shared::cluster.b64 _, [at]; }"
+               :: "r"(barrier) : "memory");
+}
+
+DEVICE void await_cluster(u32 barrier) {
+  asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.acquire.cluster.shared.b64 p, [%0], 0; @!p bra AGAIN; }"
+               :: "r"(barrier) : "memory");
+}
 
 // Changes how many registers each thread of this warpgroup has, from FROM.
 template <int FROM, int TO>

@@ -40,11 +40,6 @@ DEVICE u32 pack(float low, float high) {
   return word;
 }
 
-DEVICE u32 multiply_bf16_pairs(u32 a, u32 b) {
-  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000));
-  return a;
-}
-
 DEVICE float widen(u16 bits, bool bf16) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

@@ -56,7 +56,9 @@ struct Block {
     float peak = 0.f;
     for (int member = 0; member < p.heads_per_kv; member++) {
       const Statistics* rows = statistics + index({0, member}, 0);
-      for (int n = queries.begin + threadIdx.x % THREADS; n < queries.end; n += THREADS) peak = fmaxf(peak, rows[n].peak);
+      for (int first = queries.begin; first < queries.end; first += THREADS) {
+        peak = fmaxf(peak, rows[min(first + int(threadIdx.x % THREADS), queries.end - 1)].peak);
+      }
     }
     return __uint_as_float(__reduce_max_sync(WHOLE_WARP, __float_as_uint(peak)));
   }
@@ -135,23 +137,17 @@ struct Block {
 
   // Turns what was handed over into the scores' gradients, given dP. Each query's delta comes after all the lses.
   DEVICE void differentiate(Sums<QUERIES>& products, Factors<QUERIES>& gradients, u32 numbers) const {
-    // bf16 has the range to round both factors first.
-    constexpr bool PACKED_PRODUCT = BF16 && !DROPOUT;
     const float all = BF16 ? 1.f : gain, kept = DROPOUT ? all * p.dropout_scale : all;
     UNROLL for (int pair = 0; pair < products.PER_ROW; pair += 2) {
       const float2 delta = load_shared_pair(numbers + 4 * (QUERIES + products.column(pair)));
-      UNROLL for (int r = 0; PACKED_PRODUCT && r < LANE_ROWS; r++) {
-        u32& word = gradients.word(r, pair);
-        word = multiply_bf16_pairs(word, pack(products(r, pair) - delta.x, products(r, pair + 1) - delta.y));
-      }
-      UNROLL for (int e = pair; !PACKED_PRODUCT && e < pair + 2; e++) {
+      UNROLL for (int e = pair; e < pair + 2; e++) {
         UNROLL for (int r = 0; r < LANE_ROWS; r++) {
           const float handed = gradients.element(r, e), product = DROPOUT && handed < 0.f ? 0.f : products(r, e);
           products(r, e) = (DROPOUT ? fabsf(handed) : handed) * (product * kept - (e % 2 ? delta.y : delta.x) * all);
         }
       }
     }
-    if (!PACKED_PRODUCT) gradients.round(products);
+    gradients.round(products);
   }
 
   // Writes this warp's rows of dV or of dK, or their partial sums. Its rows of the tile at `staging` are overwritten.

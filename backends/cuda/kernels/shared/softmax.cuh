@@ -27,9 +27,9 @@ struct Softmax {
   }
 
   // Turns scores into weights under the old tops, and calls `use` before it knows whether they are good, so that the
-  // two overlap. If they are not, or are not `allowed` to be, the scores are lost and the state is unchanged.
+  // two overlap. If they are not, the scores are lost and the state is unchanged.
   template <int COLUMNS, class Use>
-  DEVICE bool try_weigh(Sums<COLUMNS>& scores, bool allowed, Use use) {
+  DEVICE bool try_weigh(Sums<COLUMNS>& scores, Use use) {
     float added[LANE_ROWS], most = 0.f;
     scores.each([&](float& s, int r, int n) {
       s = fast_exp2(fmaf(s, rate, fmaf(top[r], -rate, LIFT)));
@@ -37,9 +37,9 @@ struct Softmax {
     });
     use();
     UNROLL for (int r = 0; r < LANE_ROWS; r++) most = fmaxf(most, added[r]);
-    const bool good = !__any_sync(WHOLE_WARP, !allowed || most > float(1ull << int(LIFT + HEADROOM)));
-    UNROLL for (int r = 0; r < LANE_ROWS; r++) sum[r] = good ? sum[r] + added[r] : sum[r];
-    return good;
+    if (__any_sync(WHOLE_WARP, most > float(1ull << int(LIFT + HEADROOM)))) return false;
+    UNROLL for (int r = 0; r < LANE_ROWS; r++) sum[r] += added[r];
+    return true;
   }
 
   // Raises the tops to this tile's, and rescales `out` to match unless it is still `empty`.

@@ -45,8 +45,8 @@ struct Warp {
 
   // The softmax's step that takes no maximum, for a steady warp.
   template <int N>
-  DEVICE bool try_weigh(Factors<N>& weights, Sums<N> scores, int first_key, bool allowed = true) {
-    return softmax.try_weigh(scores, allowed, [&] { round(weights, scores, first_key); });
+  DEVICE bool try_weigh(Factors<N>& weights, Sums<N> scores, int first_key) {
+    return softmax.try_weigh(scores, [&] { round(weights, scores, first_key); });
   }
 
   template <int N>
@@ -94,6 +94,13 @@ struct Warp {
     UNROLL for (int r = 0; r < LANE_ROWS; r++) states[r] = finish(r, factors[r]);
 
     const i64 slot = item->slot + item->part * item->slot_step + first_row;
+    const bool helped = PARTNERED && item->flags & HELPED;
+    float theirs[LANE_ROWS] = {};
+    UNROLL for (int r = 0; helped && r < LANE_ROWS; r++) {
+      const float2 other = __ldcg(reinterpret_cast<float2*>(workspace.part<State>(p.states_at) + slot + min(Output::row(r), rows - 1)));
+      const float2 shares = states[r].merge({other.x, other.y});
+      factors[r] *= shares.x, theirs[r] = shares.y;
+    }
     // The four lanes that share rows finish one each.
     UNROLL for (int first = 0; first < LANE_ROWS; first += 4) {
       const int own = first + lane() % 4;
@@ -105,11 +112,20 @@ struct Warp {
       float share = 1.f;
       if (!partial) share = finish_row(p, *item, row(own), state, sinks, lse, writes);
       else if (writes) workspace.part<State>(p.states_at)[slot + Output::row(own)] = state;
-      UNROLL for (int r = first; r < min(first + 4, LANE_ROWS); r++) factors[r] *= __shfl_sync(WHOLE_WARP, share, r, 4);
+      UNROLL for (int r = first; r < min(first + 4, LANE_ROWS); r++) {
+        const float its = __shfl_sync(WHOLE_WARP, share, r, 4);
+        factors[r] *= its, theirs[r] *= its;
+      }
     }
     out.each([&](float& o, int r, int) { o *= factors[r]; });
+    float* partials = workspace.part<float>(p.partials_at) + slot * PARTIAL_WIDTH;
+    UNROLL for (int n = 0; helped && n < PARTIAL_WIDTH / 4; n += 2) {
+      UNROLL for (int r = 0; r < LANE_ROWS; r++) {
+        const float2 other = __ldcg(reinterpret_cast<float2*>(partials + min(Output::row(r), rows - 1) * PARTIAL_WIDTH + Output::column(n)));
+        out(r, n) += other.x * theirs[r], out(r, n + 1) += other.y * theirs[r];
+      }
+    }
     if (partial) {
-      float* partials = workspace.part<float>(p.partials_at) + slot * PARTIAL_WIDTH;
       store_floats<PARTIAL_WIDTH, true>(out, rows, [&](int row) { return partials + row * PARTIAL_WIDTH; });
     } else {
       store_rows(out, rows, result.format, SharedTile<TILE_ROWS, VALUE_DIM>{staging}.from(first_row),

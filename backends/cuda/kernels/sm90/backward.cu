@@ -124,8 +124,7 @@ DEVICE void keep_gradients(const Params& p, const View& dk, const View& dv, cons
   // Whether probabilities wait in shared memory until dP is there.
   constexpr bool STORES_WEIGHTS = PAIRED || TWO_WEIGHTS;
   const int first_row = warp_index() % ROW_GROUPS * GROUP_ROWS, group_row = first_row / 64 * 64;
-  const Turns<PAIRED ? 1 :
-              WARPS / 4> turns(warp_index() / 4);
+  const Turns<PAIRED ? 1 : WARPS / 4> turns(warp_index() / 4);
   StageRing stages;
   ScoreRing scores;
   each_item(p, slopes, workspace, first_row, [&](const Block& block, const RowRing& rows) {

@@ -18,12 +18,7 @@ using Keys = StreamedTile<HEAD_DIM>;
 using Values = StreamedTile<VALUE_DIM>;
 // The output leaves through the buffer that its queries came in.
 constexpr int BUFFER_BYTES = OwnTile<TILE_ROWS, (HEAD_DIM > VALUE_DIM ? HEAD_DIM : VALUE_DIM)>::BYTES;
-// Registers that the output, the scores and the weights leave over.
-constexpr int SPARE_REGISTERS = OWN_REGISTERS - 32 - Values::WIDTH / 2 - KEYS * 3 / 4;
-// With too few warpgroups to hide it, a softmax runs under its own warpgroup's second product.
-constexpr bool OVERLAPS =
-    GROUPS * RESIDENT <= 2 && SPARE_REGISTERS >= KEYS / 4 && !SCALED_EARLY;
-constexpr bool HOLDS_QUERIES = SPARE_REGISTERS - OVERLAPS * KEYS / 4 >= Queries::WIDTH / 4 + 8;
+constexpr bool HOLDS_QUERIES = Values::WIDTH / 2 + KEYS * 3 / 4 + Queries::WIDTH / 4 + 40 <= OWN_REGISTERS;
 
 // The keys that any row of a warp's warpgroup sees, and those that all of its own rows see.
 struct __align__(16) Sight {
@@ -46,6 +41,9 @@ struct KeyRing : Ring<STAGES, QueryRing::END> {
 struct ValueRing : Ring<STAGES, KeyRing::END> {
   DEVICE Values tile() const { return {KeyRing{}.tile().start + STAGES * Keys::BYTES + slot * Values::BYTES}; }
 };
+
+// Full when a partner has left its partial result.
+using Help = Ring<1, ValueRing::END>;
 
 DEVICE void load_queries(const Params& p, const View& q, const View& workspace, const View& arrivals) {
   QueryRing ring;
@@ -94,10 +92,8 @@ struct Group {
   Factors<HOLDS_QUERIES ? Queries::WIDTH : 16> held;
   Factors<KEYS> weights;
 
-  // Adds the `last` tile's values to `out`, and returns the `next` tile's products. If both are used, `meanwhile` gets
-  // those as soon as they are there.
-  template <class Meanwhile>
-  DEVICE Sums<KEYS> step(Output& out, Use next, Use last, Meanwhile meanwhile) {
+  // Adds the `last` tile's values to `out`, and returns the `next` tile's products.
+  DEVICE Sums<KEYS> step(Output& out, Use next, Use last) {
     Sums<KEYS> scores;
     auto multiply_keys = [&] {
       if constexpr (HOLDS_QUERIES) multiply_transposed(scores, held, keys.tile());
@@ -118,11 +114,9 @@ struct Group {
       turns.pass();
       await_products<1>();
       keys.release();
-      settle(scores);
-      meanwhile(scores);
       await_products<0>();
       values.release();
-      settle(out);
+      settle(scores), settle(out);
       return scores;
     }
     if (next) keys.await_full();
@@ -136,8 +130,6 @@ struct Group {
     if (last) values.release();
     return scores;
   }
-
-  DEVICE Sums<KEYS> step(Output& out, Use next, Use last) { return step(out, next, last, [](auto&) {}); }
 };
 
 // The scores outlive a try without a maximum, so a warp that fails needs no help from the others. `empty` says that this
@@ -150,6 +142,20 @@ DEVICE void weigh(Warp& warp, Factors<KEYS>& weights, Sums<KEYS>& scores, int fi
     warp.softmax.weigh(scores);
     return warp.round(weights, scores, first_key);
   }
+}
+
+// The same for an output's first tile if only its first 16 keys are wanted, as where a length just passes a multiple of KEYS.
+DEVICE void weigh_few(Warp& warp, Factors<KEYS>& weights, Sums<KEYS>& scores, int first_key) {
+  Sums<16> few;
+  Factors<16> rounded;
+  few.each([&](float& s, int r, int n) { s = scores(r, n); });
+  warp.score(few, first_key);
+  warp.mask(few, first_key);
+  warp.softmax.raise(warp.p, few, warp.out, true);
+  warp.softmax.weigh(few);
+  warp.round(rounded, few, first_key);
+  clear(weights);
+  UNROLL for (int n = 0; n < 4; n++) weights.at[0][0][n] = rounded.at[0][0][n];
 }
 
 // Computes and writes a warp's rows again as running means, which cannot overflow, one key at a time and straight from
@@ -178,22 +184,24 @@ DEVICE void attend_slowly(const Warp& warp, const View& q, const View& k, const 
     }
     if (DROPOUT) mean.each(column, [&](int n, int) { mean.out[n] = mean.out[n] * p.dropout_scale; });
     if (column != 4 * lane()) continue;
+    if (item.flags & HELPED) mean.take<1>(p, workspace, item.slot + r, 0, 1, column);
     if (item.flags & MERGED) mean.store(p, workspace, item.slot + item.part * item.slot_step + r, column);
     else mean.finish(p, item, r, column, out, lse, sinks);
   }
 }
 
-KERNEL(THREADS, RESIDENT)
+KERNEL(THREADS, RESIDENT) IN_CLUSTERS
 run(const __grid_constant__ Params p, const __grid_constant__ View q, const __grid_constant__ View k,
     const __grid_constant__ View v, const __grid_constant__ View out, const __grid_constant__ View lse,
     const __grid_constant__ View slopes, const __grid_constant__ View sinks, const __grid_constant__ View workspace,
     const __grid_constant__ View arrivals, const __grid_constant__ TensorMap k_map, const __grid_constant__ TensorMap v_map) {
   if (threadIdx.x == 0) {
     Claims::init(CLAIMING_WARPS, STREAMING_WARPS), QueryRing::init(CLAIMING_WARPS, WARPS);
-    KeyRing::init(1, WARPS), ValueRing::init(1, WARPS);
+    KeyRing::init(1, WARPS), ValueRing::init(1, WARPS), Help::init(WARPS, 1);
     fence_async();
   }
-  __syncthreads();
+  if (PARTNERED) meet_cluster();
+  else __syncthreads();
   if (warp_index() >= WARPS) {
     set_registers<FIRST_REGISTERS, LOADER_REGISTERS>();
     if (warp_index() < FIRST_STREAMING_WARP) load_queries(p, q, workspace, arrivals);
@@ -214,16 +222,18 @@ run(const __grid_constant__ Params p, const __grid_constant__ View q, const __gr
     warp.restart(LIFT);
     warp.out.each([](float& o, int, int) { o = __uint_as_float(hidden_zero()); });
   };
-  restart(), forget(group.weights);
+  restart(), clear(group.weights);
 
   auto finish = [&](u32 round) {
     warp.item = &item_of(round);
+    if (PARTNERED && warp.item->flags & HELPED) await_cluster(Help{}.full());
     if (BF16 && warp.first_row < warp.item->rows && __any_sync(WHOLE_WARP, warp.overflowed())) {
       attend_slowly(warp, q, k, v, out, lse, sinks, workspace);
     } else {
       warp.write(out, lse, sinks, workspace, leaving.tile().start);
     }
     if (FUSED && warp.item->flags & MERGED) announce_part(arrivals);
+    if (PARTNERED && warp.item->flags & MERGED) arrive_at_first_block(Help{}.full());
     leaving.release();
     restart();
   };
@@ -253,30 +263,24 @@ run(const __grid_constant__ Params p, const __grid_constant__ View q, const __gr
     // While a tile starts at or after this, the one before it is wanted.
     const int plain = max(keys.begin, wanted.begin) + 1;
     const bool idle = warp.first_row >= item.rows;
-    bool empty = true, weighed = false;
+    bool empty = true;
     while (true) {
       while (next >= COPIED) {
-        if (!idle && !weighed) {
+        if (!idle && wanted.end - first_key <= 16) {
+          weigh_few(warp, group.weights, scores, first_key), empty = false;
+        } else if (!idle) {
           warp.score(scores, first_key);
           if (!unmasked.covers(first_key, KEYS)) warp.mask(scores, first_key);
           weigh(warp, group.weights, scores, first_key, empty);
-        } else if (!weighed) {
-          forget(group.weights);
+        } else {
+          clear(group.weights);
         }
-        weighed = false;
         if (next != BOXED || first_key < plain) break;
         first_key -= KEYS;
-        Factors<KEYS> early;
-        scores = group.step(warp.out, BOXED, BOXED, [&](Sums<KEYS>& scores) {
-          if (!OVERLAPS) return;
-          weighed = warp.try_weigh(early, scores, first_key, warp.softmax.steady && unmasked.covers(first_key, KEYS));
-          settle(early);
-        });
-        // A plain copy would be optimised into writing the weights while they are in use.
-        UNROLL for (int n = 0; OVERLAPS && n < KEYS / 4; n++) group.weights.word(n % 2, n / 2 * 2) = early.word(n % 2, n / 2 * 2) | hidden_zero();
+        scores = group.step(warp.out, BOXED, BOXED);
       }
       // Otherwise the old weights would take up registers until now.
-      if (next < COPIED) forget(group.weights);
+      if (next < COPIED) clear(group.weights);
       last = next;
       if (next == ABSENT || first_key <= keys.begin) break;
       first_key -= KEYS;

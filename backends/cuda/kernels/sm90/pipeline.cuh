@@ -40,8 +40,7 @@ static_assert(sizeof(Control) == 1024 && BUFFERS + 1 < Control::ITEMS);
 
 extern __shared__ Control control[];
 
-// A block that is in no cluster sees its own shared memory at the lowest addresses.
-DEVICE u32 tiles_start() { return shared_address(control + 1) & 0x3ffff; }
+DEVICE u32 tiles_start() { return shared_address(control + 1); }
 
 // One warp's place in a ring of SLOTS buffers. Each has a barrier for being full and one for being empty, from number
 // FIRST on, and every warp that fills or uses the ring passes through all of its turns.
@@ -97,28 +96,51 @@ DEVICE const Item& item_of(u32 round) { return control->items[round % Control::I
 DEVICE Interval uniform(Interval keys) { return {uniform(keys.begin), uniform(keys.end)}; }
 DEVICE Interval keys_of(const Item& item) { return uniform(Interval{item.key_begin, item.key_end}); }
 
+// With no more tiles than blocks, the first of two partners has one of the longest tiles. The second takes over the first
+// of its keys, so that the two finish together, and then has one of the shortest tiles if any are left.
+DEVICE Item partner_item(const Params& p, u32 round) {
+  // About what it costs the second to leave its partial result and start again.
+  constexpr int HANDOVER_TILES = (200 + KEYS / 2) / KEYS;
+  const u32 pair = blockIdx.x / 2, second = blockIdx.x % 2, other = gridDim.x - 1 - pair;
+  auto tiles = [](const Item& item) { return max(0, ceil_div(item.key_end, KEYS) - item.key_begin / KEYS); };
+  Item item = dense_item(p, pair);
+  const Item shorter = other < p.capacity * p.heads ? dense_item(p, other) : Item{};
+  const int given = (tiles(item) - (shorter.rows ? tiles(shorter) + HANDOVER_TILES : 0)) / 2;
+  const int border = (item.key_begin / KEYS + given) * KEYS;
+  if (given > 0) {
+    (second ? item.key_end : item.key_begin) = border;
+    item.flags = second ? MERGED : HELPED;
+    item.slot = pair * TILE_ROWS;
+  }
+  const u32 place = round + (second && given <= 0);
+  return place == 0 ? item : place == 1 && second ? shorter : Item{};
+}
+
 // Calls `work` in the claiming warps on each of the block's items, and on a last one that has no rows. Blocks take the
 // next in the list if there is a counter. Without one they go back and forth, so that a long item meets a short one.
 template <class Work>
 DEVICE void claim_each(const Params& p, const View& workspace, const View& arrivals, Work work) {
+  // A fixed first item can be worked out before the kernel ahead has finished.
+  constexpr bool COUNTED = LISTED || TRANSPOSED;
   Claims claims;
+  if (COUNTED) await_stream();
   for (u32 round = 0;; round++) {
     Item& item = control->items[round % Control::ITEMS];
     claims.await_empty();
     if (threadIdx.x == 32 * FIRST_CLAIMING_WARP) {
       u32 next = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-      if (LISTED || TRANSPOSED) await_stream();
       const u32 all = LISTED ? progress_of(arrivals).items : p.capacity * p.heads;
-      if ((LISTED || TRANSPOSED) && arrivals) {
+      if (COUNTED && arrivals) {
         next = atomicAdd(&progress_of(arrivals).claimed, 1);
         if (next == all + gridDim.x - 1) progress_of(arrivals).claimed = 0;
       }
-      if (next < all) item = load_item(p, workspace, next, [] {});
+      if (PARTNERED) item = partner_item(p, round);
+      else if (next < all) item = load_item(p, workspace, next, [] {});
       else item.rows = item.key_begin = item.key_end = 0;
     }
     meet<CLAIMERS_BARRIER, CLAIMERS>();
     claims.publish();
-    await_stream();
+    if (!COUNTED && round == 0) await_stream();
     work(item, round);
     if (uniform(item.rows) == 0) break;
   }
@@ -191,7 +213,7 @@ struct Stream {
       const int own_cut = key < keys.begin ? key - keys.begin : max(key + BOX - keys.end, 0);
       const int2 own = find(key);
       wait();
-      const bool issues = elected();
+      const bool issues = lane() == 0;
       if (issues) expect_bytes(barrier, Tile::BYTES);
       UNROLL for (int box = 0; box < BOXES; box++) {
         auto its = [&](int value) { return __shfl_sync(WHOLE_WARP, value, box); };

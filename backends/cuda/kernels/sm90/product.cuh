@@ -5,16 +5,19 @@
 #include "ptx/hopper.cuh"
 #include "shared/tile.cuh"
 
+// A descriptor has no bits for the block's place in its cluster.
+DEVICE u32 described(u32 address) { return (PARTNERED ? address & 0x3ffff : address) / 16; }
+
 // A tile's columns from 16 * j on, as an operand whose sum runs along them.
 template <int ROWS, int DIM, int COPIERS>
 DEVICE u32 columns_from(SharedTile<ROWS, DIM, COPIERS> tile, int j) {
-  return tile.start / 16 + (j / 4 * ROWS * 8 + j % 4 * 2);
+  return described(tile.start) + (j / 4 * ROWS * 8 + j % 4 * 2);
 }
 
 // A tile's rows from 16 * j on, and its panels from `panel` on, as an operand whose sum runs down the rows.
 template <int ROWS, int DIM, int COPIERS>
 DEVICE u32 rows_from(SharedTile<ROWS, DIM, COPIERS> tile, int j, int panel = 0) {
-  return tile.start / 16 + (panel * ROWS * 8 + j * 128 + (ROWS * 8 << 16));
+  return described(tile.start) + (panel * ROWS * 8 + j * 128 + (ROWS * 8 << 16));
 }
 
 // Keeps the compiler from moving any use of these across the instructions before and after.
@@ -37,8 +40,9 @@ DEVICE void forget(Sums<COLUMNS>& sums) {
   sums.each([](float& sum, int, int) { asm volatile("" : "=f"(sum)); });
 }
 
+// Sets these to zero here, and not ahead of a branch.
 template <int COLUMNS>
-DEVICE void forget(Factors<COLUMNS>& factors) {
+DEVICE void clear(Factors<COLUMNS>& factors) {
   UNROLL for (int n = 0; n < COLUMNS / 4; n++) asm volatile("mov.b32 %0, 0;" : "=r"(factors.at[n / 4][0][n % 4]));
 }
 

@@ -3,30 +3,39 @@
 use tilefold_core::Tile;
 use tilefold_core::plan::Demand;
 
-use super::{Entry, Gpu, Job, entry};
+use super::{Gpu, Job};
 
 /// A tile of `groups` warpgroups with 64 rows each.
 const fn tile(groups: u32, keys: u32, stages: u32, buffers: u32, resident: u32) -> Tile {
     Tile::new([4 * groups, 16], [1, keys], stages, buffers, resident)
 }
 
-/// Tuned on an H100.
-const TABLE: &[Entry] = &[
-    entry(64, 64, &[tile(1, 64, 3, 3, 3)]),
-    entry(128, 64, &[tile(1, 64, 2, 2, 2)]),
-    entry(256, 64, &[tile(1, 64, 2, 2, 1)]),
-    entry(64, u64::MAX, &[tile(4, 64, 5, 3, 1)]),
-    entry(128, u64::MAX, &[tile(3, 80, 3, 2, 1)]),
-    entry(192, u64::MAX, &[tile(2, 112, 2, 1, 1)]),
-    entry(256, u64::MAX, &[tile(2, 80, 2, 1, 1)]),
+/// For heads up to a width: tiles, and their relative speeds on an H100 that they fill.
+const TABLE: &[(u32, &[(Tile, f64)])] = &[
+    (
+        64,
+        &[
+            (tile(4, 64, 5, 3, 1), 1.0),
+            (tile(3, 112, 4, 3, 1), 0.95),
+            (tile(2, 48, 5, 3, 2), 0.8),
+            (tile(2, 128, 4, 3, 1), 0.75),
+            (tile(1, 48, 4, 3, 3), 0.7),
+        ],
+    ),
+    (128, &[(tile(3, 80, 3, 2, 1), 1.0), (tile(2, 128, 2, 2, 1), 0.88), (tile(1, 64, 2, 2, 2), 0.65)]),
+    (192, &[(tile(2, 80, 2, 2, 1), 1.0), (tile(1, 64, 3, 2, 1), 0.52)]),
+    (256, &[(tile(2, 64, 2, 1, 1), 1.0), (tile(1, 64, 2, 2, 1), 0.52)]),
 ];
 
 /// The backward kernel's rows are keys. Wide heads have two warpgroups for the same ones.
-const BACKWARD_TABLE: &[Entry] = &[
-    entry(64, u64::MAX, &[tile(2, 128, 2, 2, 1)]),
-    entry(128, u64::MAX, &[tile(2, 64, 2, 2, 1)]),
-    entry(256, u64::MAX, &[Tile::new([4, 16], [2, 64], 2, 1, 1)]),
+const BACKWARD_TABLE: &[(u32, &[(Tile, f64)])] = &[
+    (64, &[(tile(2, 128, 2, 2, 1), 1.0)]),
+    (128, &[(tile(2, 64, 2, 2, 1), 1.0)]),
+    (256, &[(Tile::new([4, 16], [2, 64], 2, 1, 1), 1.0)]),
 ];
+
+/// A launch that merges takes about as long as this many pairs of a row and a key do on one multiprocessor.
+const MERGE_PAIRS: f64 = 90e3;
 
 /// The barriers and the items, which come before the tiles.
 const CONTROL_BYTES: u32 = 1024;
@@ -38,7 +47,10 @@ pub(crate) fn shared_bytes(job: Job, tile: Tile) -> u32 {
         true => (tile.step * (key_row + value_row) + 4 * tile.keys, key_row + value_row + 8),
         false => (tile.step * key_row.max(value_row), key_row + value_row),
     };
-    CONTROL_BYTES + u32::from(!job.backward) * tile.step * tile.rows() + tile.rows() * own_row + tile.stages * tile.keys * streamed_row
+    CONTROL_BYTES
+        + u32::from(!job.backward) * tile.step * tile.rows()
+        + tile.rows() * own_row
+        + tile.stages * tile.keys * streamed_row
 }
 
 /// Whether the kernels can be compiled for a tile, with the registers that their sums need.
@@ -57,12 +69,28 @@ pub(super) fn is_valid(job: Job, tile: Tile) -> bool {
         && buffers <= 4
 }
 
-/// The tile for a demand, if one fits.
+/// The tile that is expected to finish a demand soonest.
 pub(super) fn choose(gpu: &Gpu, job: Job, demand: Demand) -> Option<Tile> {
-    gpu.pick(if job.backward { BACKWARD_TABLE } else { TABLE }, job, demand, |tile| shared_bytes(job, tile))
+    let table = if job.backward { BACKWARD_TABLE } else { TABLE };
+    let (_, tiles) = table.iter().find(|(width, _)| job.head_dim.max(job.value_dim) <= *width)?;
+    let time = |&(tile, speed): &(Tile, f64)| {
+        let count = demand.units * demand.rows.div_ceil(tile.rows().into());
+        let waves = count as f64 / f64::from(gpu.processors * tile.resident);
+        let (waves, merging) = match () {
+            // Long runs of keys are split, and their partial results merged.
+            _ if waves <= 0.25 && demand.keys > 1024 => (1.5 * waves, MERGE_PAIRS / demand.keys as f64),
+            // Partners halve each tile, or even out a triangle.
+            _ if waves <= 0.5 && demand.keys > 640 && tile.resident == 1 => (0.55, 0.0),
+            _ if demand.band <= demand.rows => (waves.max(1.0), 0.0),
+            _ => (waves.ceil(), 0.0),
+        };
+        waves * f64::from(tile.rows() * tile.resident) / speed + merging
+    };
+    tiles.iter().min_by(|a, b| time(a).total_cmp(&time(b))).map(|(tile, _)| *tile)
 }
 
-/// Whether this family is expected to beat `mma`, whose decode kernel wastes less on few rows.
+/// Whether this family is expected to beat `mma`, which starts sooner and streams long runs of keys better for few rows.
 pub(super) fn is_faster(gpu: &Gpu, job: Job, demand: Demand) -> bool {
-    job.backward || demand.rows > 16 && !demand.is_tiny(gpu.processors)
+    let small = (demand.units * demand.rows).saturating_mul(demand.keys) < u64::from(gpu.processors) * 128 * 64;
+    job.backward || !small && demand.rows > if demand.keys < 512 { 16 } else { 64 }
 }

@@ -3,7 +3,18 @@
 use tilefold_core::Tile;
 use tilefold_core::plan::Demand;
 
-use super::{Entry, Gpu, Job, entry};
+use super::{Gpu, Job};
+
+/// Tiles in order of preference, for heads up to a width and problems up to a number of rows.
+struct Entry {
+    width: u32,
+    rows: u64,
+    tiles: &'static [Tile],
+}
+
+const fn entry(width: u32, rows: u64, tiles: &'static [Tile]) -> Entry {
+    Entry { width, rows, tiles }
+}
 
 /// Fits every GPU at every head size.
 const SMALLEST: Tile = Tile::new([4, 16], [1, 32], 2, 32, 1);
@@ -83,7 +94,10 @@ pub(super) fn choose(gpu: &Gpu, job: Job, mut demand: Demand) -> Tile {
         demand.rows = demand.rows.min(8);
     }
     let table = if job.backward { BACKWARD_TABLE } else { TABLE };
-    let tile = gpu.pick(table, job, demand, bytes).unwrap_or(SMALLEST);
+    let entry = table.iter().find(|entry| job.head_dim.max(job.value_dim) <= entry.width && demand.rows <= entry.rows);
+    let mut fitting = entry.iter().flat_map(|entry| entry.tiles).filter(|&&tile| bytes(tile) <= gpu.shared_bytes);
+    let busy = fitting.clone().find(|tile| job.backward || demand.fills(tile, gpu.processors));
+    let tile = *busy.or(fitting.next_back()).unwrap_or(&SMALLEST);
     // One stage starts soonest. Where a processor runs many sequences in turn, a second hides each one's start.
     let deeper = Tile { stages: tile.stages.max(2), ..tile };
     let queued = demand.units > u64::from(gpu.processors * tile.resident);

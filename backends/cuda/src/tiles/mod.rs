@@ -19,17 +19,6 @@ pub struct Gpu {
     pub shared_bytes: u32,
 }
 
-/// Tiles in order of preference, for heads up to a width and problems up to a number of rows.
-struct Entry {
-    width: u32,
-    rows: u64,
-    tiles: &'static [Tile],
-}
-
-const fn entry(width: u32, rows: u64, tiles: &'static [Tile]) -> Entry {
-    Entry { width, rows, tiles }
-}
-
 /// What a tiled kernel has to do, whatever its tile.
 #[derive(Clone, Copy)]
 pub(crate) struct Job {
@@ -115,7 +104,9 @@ impl Gpu {
         let (head_dim, value_dim) = (problem.shape().head_dim as u32, problem.shape().value_dim as u32);
         let job = Job { backward: problem.operation() == Operation::Backward, head_dim, value_dim };
         let demand = Demand::of(problem);
-        let faster = self.families().contains(&Family::Hopper) && hopper::is_faster(self, job, demand);
+        // One tile has to serve every batch-invariant call, and this family's wide ones lose little on few rows.
+        let wide = Demand { rows: demand.rows << u32::from(problem.options().batch_invariant), ..demand };
+        let faster = self.families().contains(&Family::Hopper) && hopper::is_faster(self, job, wide);
         let family = problem.options().kernels.unwrap_or(if faster { Family::Hopper } else { Family::Mma });
         let tile = match (problem.options().tile, family) {
             (Some(tile), Family::Hopper) => (hopper::is_valid(job, tile)
@@ -124,19 +115,11 @@ impl Gpu {
             (Some(tile), _) => {
                 (mma::is_valid(job, tile) && mma::shared_bytes(job, tile) <= self.shared_bytes).then_some(tile)
             }
-            (None, Family::Hopper) => hopper::choose(self, job, demand),
+            (None, Family::Hopper) => hopper::choose(self, job, wide),
             (None, _) => Some(mma::choose(self, job, demand)),
         };
         let expected = format!("one that the `{family}` kernels can have, and that fits shared memory");
         Ok((family, tile.ok_or_else(|| Error::invalid("tile", problem.options().tile.unwrap_or_default(), expected))?))
-    }
-
-    /// A table's first tile that fits and keeps the GPU busy, or else its last that fits.
-    fn pick(&self, table: &[Entry], job: Job, demand: Demand, bytes: impl Fn(Tile) -> u32) -> Option<Tile> {
-        let entry =
-            table.iter().find(|entry| job.head_dim.max(job.value_dim) <= entry.width && demand.rows <= entry.rows)?;
-        let mut fitting = entry.tiles.iter().copied().filter(|&tile| bytes(tile) <= self.shared_bytes);
-        fitting.clone().find(|tile| job.backward || demand.fills(tile, self.processors)).or(fitting.next_back())
     }
 
     /// How many blocks share a multiprocessor's memory. Each also takes 1 KiB for the system.
