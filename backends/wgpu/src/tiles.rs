@@ -37,7 +37,7 @@ const BACKWARD_TILES: &[Tile] = &[
     matrix([2, 16], 16, 1, 1),
 ];
 /// A software driver's compile time grows steeply with each lane's share of a tile.
-const SOFTWARE_TILES: &[Tile] = &[matrix([4, 8], 32, 2, 1), matrix([4, 8], 16, 1, 1)];
+const SOFTWARE_TILES: &[Tile] = &[matrix([8, 8], 32, 2, 1), matrix([8, 8], 16, 1, 1)];
 
 /// What a tile is chosen for.
 struct Request<'a> {
