@@ -3,6 +3,7 @@
 use tilefold::{CudaBackend, Device, Family, wgpu};
 use tilefold_conformance::{Entry, Outcome, Subject, property_cases, table};
 
+use crate::sampling::sample;
 use crate::subjects::{self, is_hardware, wgpu_device};
 
 fn assert_passes(subject: &Subject, entries: &[Entry]) {
@@ -26,8 +27,13 @@ fn only(names: &[&str]) -> Vec<Entry> {
     table().into_iter().filter(|entry| names.iter().any(|name| entry.name.contains(name))).collect()
 }
 
+/// On a software driver, `matrix` takes four times as long as `core` to compile.
+fn affordable(subject: &Subject, entries: Vec<Entry>) -> Vec<Entry> {
+    if subject.family == Family::Matrix { sample(subject, entries) } else { entries }
+}
+
 fn conforms(family: Family) {
-    subjects::of(family).inspect(|subject| assert_passes(subject, &everything(subject, 1)));
+    subjects::of(family).inspect(|subject| assert_passes(subject, &affordable(subject, everything(subject, 1))));
 }
 
 #[test]
@@ -55,7 +61,7 @@ fn core_needs_no_feature_and_only_default_limits() {
     let plain = wgpu_device(|descriptor| *descriptor = wgpu::DeviceDescriptor::default(), |_| {});
     for subject in plain.into_iter().flat_map(|device| Subject::all_of(device, "WebGPU's defaults")) {
         assert_eq!(subject.family, Family::Core);
-        assert_passes(&subject, &everything(&subject, 2));
+        assert_passes(&subject, &sample(&subject, everything(&subject, 2)));
     }
 }
 
@@ -69,7 +75,7 @@ fn the_other_vendors_tiles_and_metals_scalar_arrays_work() {
         },
     );
     for subject in device.into_iter().flat_map(|device| Subject::all_of(device, "other tiles")) {
-        assert_passes(&subject, &only(&["stored/", "full-tiles-of-64", "steeply-rising"]));
+        assert_passes(&subject, &affordable(&subject, only(&["stored/", "full-tiles-of-64", "steeply-rising"])));
     }
 }
 
@@ -98,7 +104,7 @@ fn calls_larger_than_a_binding_or_a_grid_are_cut_up() {
         "a-bad-page-among",
     ];
     for subject in wgpu_device(small, |_| {}).into_iter().flat_map(|device| Subject::all_of(device, "small bindings")) {
-        assert_passes(&subject, &only(&names));
+        assert_passes(&subject, &affordable(&subject, only(&names)));
     }
 }
 

@@ -10,6 +10,7 @@ use tilefold::cuda::{Compiler, DeviceMemory, Gpu};
 use tilefold::{Backend, CudaBackend, DType, Family, Layout, Operation, Options, Problem, Role, Stage, Tensors, f16};
 use tilefold_conformance::{Batch, Case, Storage, table};
 
+use crate::sampling::is_exhaustive;
 use crate::subjects::{self, is_required, skip};
 
 fn has_nvrtc() -> bool {
@@ -51,10 +52,15 @@ fn every_tile_and_feature_compiles_within_each_architectures_shared_memory() {
     let cases = table().into_iter().filter(|entry| features.iter().any(|feature| entry.name.contains(feature)));
     let problems: Vec<_> = cases.map(|entry| entry.case().problem().unwrap()).chain(tile_problems()).collect();
     let folder = tempfile::tempdir().unwrap();
+    // Between them, sm_89 and sm_90 have both sides of every `#if`, and the least and the most shared memory.
+    let whole = |architecture| [89, 90].contains(&architecture) || is_exhaustive();
+    if !is_exhaustive() {
+        skip("for sm_80 and sm_120 only heads of 128 are compiled; the rest need TILEFOLD_EXHAUSTIVE=1");
+    }
     [(80, 163), (89, 99), (90, 227), (120, 99)].into_par_iter().for_each(|(architecture, kib)| {
         let gpu = Gpu::typical(architecture);
-        for problem in &problems {
-            assert!(gpu.shared_bytes_of(problem).unwrap() <= kib << 10);
+        problems.iter().for_each(|problem| assert!(gpu.shared_bytes_of(problem).unwrap() <= kib << 10));
+        for problem in problems.iter().filter(|problem| whole(architecture) || problem.shape().head_dim == 128) {
             let files = Compiler::in_directory(folder.path()).precompile(&gpu, problem).unwrap();
             assert!(!files.is_empty() && files.iter().all(|file| fs::read(file).unwrap().starts_with(b"\x7fELF")));
         }

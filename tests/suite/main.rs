@@ -6,6 +6,7 @@ mod errors;
 mod gradients;
 mod large;
 mod pages;
+mod sampling;
 mod serving;
 mod shaders;
 mod subjects;

@@ -8,6 +8,7 @@ use tilefold::{
 };
 use tilefold_conformance::{Batch, Case, Storage, Subject, compare, indices, normal};
 
+use crate::sampling::runs_all;
 use crate::subjects::{self, results, values};
 
 fn invariant(case: Case) -> Case {
@@ -176,7 +177,11 @@ fn soak(subject: &Subject) {
     };
 
     let (mut batch, mut settled, mut seen) = (Vec::<Live>::new(), None, [0; 3]);
-    for step in 0..10_000 {
+    let steps = if subject.family == Family::Matrix && !runs_all(subject) { 1000 } else { 10_000 };
+    if steps < 10_000 {
+        subjects::skip(&format!("{subject}: the soak's steps after {steps} need a GPU or TILEFOLD_EXHAUSTIVE=1"));
+    }
+    for step in 0..steps {
         let chosen = rng.random_range(0..batch.len().max(1));
         match rng.random_range(0..30) {
             0..3 if batch.len() < SLOTS => {

@@ -1,0 +1,91 @@
+//! Which cases are worth their compile time on a software driver, where each kernel variant costs a second or more.
+//!
+//! A case is left out only if it needs a variant that no other case does, and that variant merely combines features
+//! which the cases that do run have in the same kernel. On an unrestricted device, cases in the table's usual shape, f16
+//! with heads of 64, run even so. `TILEFOLD_EXHAUSTIVE=1` leaves nothing out.
+
+use std::collections::{HashMap, HashSet};
+
+use tilefold::portable::Profile;
+use tilefold::{DType, Family, Options, Stage};
+use tilefold_conformance::{Entry, Subject};
+
+use crate::subjects::{is_hardware, skip};
+
+/// Whether a subject runs everything.
+pub fn runs_all(subject: &Subject) -> bool {
+    is_hardware(subject) || is_exhaustive()
+}
+
+pub fn is_exhaustive() -> bool {
+    std::env::var_os("TILEFOLD_EXHAUSTIVE").is_some_and(|value| !value.is_empty() && value != "0")
+}
+
+/// What a case needs compiled.
+#[derive(Default)]
+struct Needs {
+    is_usual: bool,
+    shaders: HashSet<String>,
+    features: HashSet<String>,
+}
+
+fn needs(profile: &Profile, family: Family, entry: &Entry) -> Option<Needs> {
+    let case = entry.case();
+    let options = Options { kernels: Some(family), ..case.options };
+    let problem = case.options(options).problem().ok()?;
+    let is_usual = (problem.dtype(), problem.shape().head_dim) == (DType::F16, 64);
+    let shaders = profile.shaders(&problem).ok()?.into_iter().collect();
+    let mut needs = Needs { is_usual, shaders, features: HashSet::new() };
+    for launch in profile.program(&problem).ok()?.stage(Stage::All) {
+        let mut variant = launch.variant;
+        let (head_dim, value_dim) = (variant.head_dim, variant.value_dim);
+        // The kernel that redoes what `matrix` declines is `core`'s, and `core` runs every case.
+        let features = if variant.plain {
+            vec!["redone".into()]
+        } else {
+            // Of a head's size, what counts is the tile table's row, and whether it fills its matrices.
+            (variant.head_dim, variant.value_dim) = (head_dim.max(value_dim).next_power_of_two().max(64), 0);
+            let fields = serde_json::to_value(variant).unwrap();
+            let fields = fields.as_object().unwrap().iter().map(|(name, value)| format!("{name} {value}"));
+            let operands = launch.operands.iter().map(|operand| format!("{} {}", operand.name, operand.dtype));
+            fields.chain(operands).chain([format!("{:?}", (head_dim % 16 == 0, head_dim == value_dim))]).collect()
+        };
+        needs.features.extend(features.into_iter().map(|feature| format!("{:?} {feature}", launch.kernel)));
+    }
+    Some(needs)
+}
+
+/// The entries to run on a subject. The rest are reported as skipped.
+pub fn sample(subject: &Subject, entries: Vec<Entry>) -> Vec<Entry> {
+    let Some(backend) = subject.device.as_wgpu().filter(|_| !runs_all(subject)) else {
+        return entries;
+    };
+    // A case that cannot be planned needs nothing, so it runs, and the harness judges the refusal.
+    let all: Vec<_> =
+        entries.iter().map(|entry| needs(backend.profile(), subject.family, entry).unwrap_or_default()).collect();
+    let mut users = HashMap::<&String, usize>::new();
+    all.iter().flat_map(|needs| &needs.shaders).for_each(|shader| *users.entry(shader).or_default() += 1);
+    let is_due = |needs: &Needs| {
+        needs.is_usual && subject.label.is_empty() || needs.shaders.iter().all(|shader| users[shader] > 1)
+    };
+    let mut covered: HashSet<_> = all.iter().filter(|needs| is_due(needs)).flat_map(|needs| &needs.features).collect();
+    // A feature is left to the case that brings it with the fewest shaders.
+    let mut cheapest: Vec<_> = entries.into_iter().zip(&all).collect();
+    cheapest.sort_by_key(|(_, needs)| needs.shaders.len());
+    let (mut kept, mut skipped) = (Vec::new(), Vec::new());
+    for (entry, needs) in cheapest {
+        let known = covered.len();
+        covered.extend(&needs.features);
+        if is_due(needs) || covered.len() > known {
+            kept.push(entry);
+        } else {
+            skipped.push(entry.name.split(' ').next().unwrap().to_owned());
+        }
+    }
+    skipped.sort();
+    if !skipped.is_empty() {
+        let (count, names) = (skipped.len(), skipped.join(", "));
+        skip(&format!("{subject}: {count} cases need a GPU or TILEFOLD_EXHAUSTIVE=1: {names}"));
+    }
+    kept
+}
