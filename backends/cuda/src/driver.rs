@@ -21,7 +21,9 @@ pub(crate) fn failed(error: DriverError) -> Error {
 /// How many CUDA devices there are; at least one.
 pub(crate) fn device_count() -> Result<usize> {
     // SAFETY: this loads NVIDIA's library, whose initialisers have no preconditions.
-    if !unsafe { sys::is_culib_present() } {
+    let loads = |name: &str| unsafe { libloading::Library::new(name) }.is_ok();
+    // cudarc has a check of its own, but not once another crate, such as candle, has it link the driver.
+    if !["libcuda.so", "libcuda.so.1", "nvcuda.dll"].into_iter().any(loads) {
         return Err(Error::Unavailable(NO_DRIVER.into()));
     }
     match result::init().and_then(|()| result::device::get_count()) {

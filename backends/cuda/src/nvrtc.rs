@@ -12,6 +12,8 @@ const NO_NVRTC: &str = "NVRTC, which compiles the CUDA kernels, was not found. I
     `pip install nvidia-cuda-nvrtc` and put that package's lib folder on the library path (LD_LIBRARY_PATH, or PATH on \
     Windows). A cache filled by `tilefold precompile` also works";
 
+const NAMES: &[&str] = &["libnvrtc.so", "libnvrtc.so.13", "libnvrtc.so.12", "nvrtc64_130_0.dll", "nvrtc64_120_0.dll"];
+
 type Texts = *const *const c_char;
 /// The functions that give the size of one of a program's results, and its bytes.
 type Reader = (unsafe extern "C" fn(Program, *mut usize) -> c_int, unsafe extern "C" fn(Program, *mut u8) -> c_int);
@@ -31,8 +33,7 @@ impl Nvrtc {
     /// The one that is loaded, or else the first on the library path.
     pub fn get() -> Result<&'static Self> {
         // SAFETY: these are NVRTC's names.
-        let load = |name: &String| unsafe { Self::load(name.as_ref()) }.ok();
-        let search = || cudarc::get_lib_name_candidates("nvrtc").iter().find_map(load);
+        let search = || NAMES.iter().find_map(|name| unsafe { Self::load(name.as_ref()) }.ok());
         LOADED.get().or_else(search).ok_or_else(|| Error::Unavailable(NO_NVRTC.into()))
     }
 
