@@ -25,11 +25,20 @@ need_programs() {
 # A narrower selection would give dependencies other features, and so build them all again.
 build_workspace() { cargo build --locked --workspace --all-targets; }
 
-export -f as_root apt_install need_programs build_workspace
+can_build_for_cuda() { command -v nvcc >/dev/null && [ -e /dev/nvidiactl ]; }
 
+export -f as_root apt_install need_programs build_workspace can_build_for_cuda
+
+any_exists() {
+    local file
+    for file; do [ ! -e "$file" ] || return 0; done
+    return 1
+}
+
+# Unless a driver is named, or there is a GPU and a Vulkan driver.
 needs_lavapipe() {
     [ -z "${VK_DRIVER_FILES:-}${VK_ICD_FILENAMES:-}" ] &&
-        ! compgen -G '/dev/dri/renderD*' >/dev/null && [ ! -e /dev/nvidiactl ]
+        ! { any_exists /dev/dri/renderD* /dev/nvidiactl && any_exists {/etc,/usr/share}/vulkan/icd.d/*.json; }
 }
 
 # Mesa's software driver. conda-forge's has cooperative matrices, so it can run the `matrix` kernels too.
