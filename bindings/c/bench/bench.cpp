@@ -20,7 +20,7 @@ struct Workload {
 };
 
 const Workload WORKLOADS[] = {
-    {"llama8b-8k", 2, 8192, 8192, 32, 8, 128, false},  {"prompt-512", 1, 512, 512, 32, 8, 128, false},
+    {"llama8b-8k", 2, 8192, 8192, 32, 8, 128, false},    {"prompt-512", 1, 512, 512, 32, 8, 128, false},
     {"train-gpt2-1k", 16, 1024, 1024, 12, 12, 64, true}, {"decode-1x1k", 1, 1, 1000, 32, 8, 128, false},
     {"decode-1x32k", 1, 1, 32768, 32, 8, 128, false},
 };
@@ -75,7 +75,8 @@ double time_graph(const std::function<void()> &enqueue) {
 void measure(tilefold_device *device, const Workload &w, const Tensor &noise) {
     std::mt19937 generator;
     std::vector<Tensor> owned;
-    auto make = [&](const char *name, tilefold_dtype dtype, std::vector<int64_t> shape, const void *contents = nullptr) {
+    auto make = [&](const char *name, tilefold_dtype dtype, std::vector<int64_t> shape,
+                    const void *contents = nullptr) {
         const bool half = dtype == TILEFOLD_DTYPE_BF16;
         Tensor &made = owned.emplace_back(Tensor::empty(half ? DType::Bf16 : DType::F32, std::move(shape)));
         const void *source = half ? static_cast<char *>(noise.data.get()) + generator() % 4096 * 256 : contents;
@@ -120,8 +121,10 @@ void measure(tilefold_device *device, const Workload &w, const Tensor &noise) {
     options.max_query_len = w.queries;
     options.max_key_len = w.keys;
     for (Pass &pass : passes) {
-        const tilefold_operation operation = &pass == &passes[0] ? TILEFOLD_OPERATION_FORWARD : TILEFOLD_OPERATION_BACKWARD;
-        check_status(tilefold_plan_create(device, operation, pass.calls[0].data(), pass.calls[0].size(), &options, &pass.plan));
+        const tilefold_operation operation =
+            &pass == &passes[0] ? TILEFOLD_OPERATION_FORWARD : TILEFOLD_OPERATION_BACKWARD;
+        check_status(
+            tilefold_plan_create(device, operation, pass.calls[0].data(), pass.calls[0].size(), &options, &pass.plan));
         pass.workspace = allocate(tilefold_plan_workspace_bytes(pass.plan));
         pass.run(TILEFOLD_STAGE_PREPARE, 0);
     }
@@ -134,7 +137,8 @@ void measure(tilefold_device *device, const Workload &w, const Tensor &noise) {
     for (int round = 0; round < 5; round++) {
         const auto start = std::chrono::steady_clock::now();
         enqueue(32);
-        host.push_back(std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count() / 32);
+        host.push_back(std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count() /
+                       32);
         check_status(tilefold_device_check(device));
     }
     const double gpu = time_graph([&] { enqueue(copies); }) / copies;

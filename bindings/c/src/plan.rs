@@ -35,8 +35,8 @@ pub const TILEFOLD_STAGE_PREPARE: tilefold_stage = 1;
 pub const TILEFOLD_STAGE_COMPUTE: tilefold_stage = 2;
 
 enum Kernels {
-    Cuda(Device, CudaPlan),
-    Host(HostPlan),
+    Cuda(Device, Box<CudaPlan>),
+    Host(Box<HostPlan>),
 }
 
 /// Compiled kernels for an operation, good for any memory with the same dtypes, shapes and strides.
@@ -56,8 +56,10 @@ const _: () = {
 impl tilefold_plan {
     fn new(device: &tilefold_device, problem: Problem) -> Result<Self> {
         let (choice, kernels): (Choice, _) = match device.device.as_cuda() {
-            Some(cuda) => cuda.plan(&problem).map(|plan| (*plan.as_ref(), Kernels::Cuda(device.device.clone(), plan))),
-            None => HostPlan::new(device, &problem).map(|plan| (plan.choice(), Kernels::Host(plan))),
+            Some(cuda) => {
+                cuda.plan(&problem).map(|plan| (*plan.as_ref(), Kernels::Cuda(device.device.clone(), plan.into())))
+            }
+            None => HostPlan::new(device, &problem).map(|plan| (plan.choice(), Kernels::Host(plan.into()))),
         }?;
         Ok(tilefold_plan { problem, kernels, description: c_string(choice) })
     }
@@ -128,7 +130,7 @@ pub unsafe extern "C" fn tilefold_plan_create(
 pub unsafe extern "C" fn tilefold_plan_workspace_bytes(plan: *const tilefold_plan) -> usize {
     // SAFETY: the header's contract.
     match unsafe { plan.as_ref() }.map(|plan| &plan.kernels) {
-        Some(Kernels::Cuda(_, plan)) => plan.as_ref().workspace_bytes as usize,
+        Some(Kernels::Cuda(_, plan)) => CudaPlan::as_ref(plan).workspace_bytes as usize,
         _ => 0,
     }
 }

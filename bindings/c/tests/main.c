@@ -40,7 +40,8 @@ tilefold_tensor named(const char *name, tilefold_tensor tensor) {
     return tensor;
 }
 
-tilefold_tensor view(const char *name, tilefold_tensor of, int64_t start, const int64_t *shape, const int64_t *strides) {
+tilefold_tensor view(const char *name, tilefold_tensor of, int64_t start, const int64_t *shape,
+                     const int64_t *strides) {
     return (tilefold_tensor){name, (char *)of.data + start * size_of(of.dtype), of.dtype, of.rank, shape, strides};
 }
 

@@ -34,7 +34,8 @@ static void strided_views_are_honoured_and_their_gaps_left_alone(void) {
         view("out", padded, 0, AXES(1, S, H, D), AXES(0, D, (S + 1) * D, 1)),
     };
     set(padded, S * D, 7);
-    OK(call(TILEFOLD_OPERATION_FORWARD, ALL(t), OPTIONS(.has_scale = 1, .scale = 0.2f, .has_window = 1, .window_left = 9)));
+    OK(call(TILEFOLD_OPERATION_FORWARD, ALL(t),
+            OPTIONS(.has_scale = 1, .scale = 0.2f, .has_window = 1, .window_left = 9)));
     CHECK(error(t[3], naive(t[0], t[1], t[2], 0.2, 9)) < TOLERANCE);
     CHECK(get(padded, S * D) == 7);
 }
@@ -58,7 +59,8 @@ static void two_halves_merge_into_the_whole(void) {
 
 // A prompt is written by slot, its last page is copied, and a decode step appends to the copy.
 static void a_paged_cache_is_written_copied_appended_to_and_read(void) {
-    tilefold_tensor q = TENSOR("q", BF16, 1, 1, H, D), k = TENSOR("k", BF16, S, HKV, D), v = TENSOR("v", BF16, S, HKV, D);
+    tilefold_tensor q = TENSOR("q", BF16, 1, 1, H, D), k = TENSOR("k", BF16, S, HKV, D),
+                    v = TENSOR("v", BF16, S, HKV, D);
     // K and V alternate in one pool.
     tilefold_tensor pool = TENSOR("", BF16, 5, 2 * PAGE, HKV, D);
     const int64_t *shape = AXES(5, PAGE, HKV, D), *strides = AXES(2 * PAGE * ROW, ROW, D, 1);

@@ -57,7 +57,8 @@ private:
 
     static tilefold_tensor arg(const char *name, const Tensor &tensor) {
         tilefold_dtype dtype = tensor.dtype == DType::Bf16 ? TILEFOLD_DTYPE_BF16 : TILEFOLD_DTYPE_F32;
-        return {name, tensor.data.get(), dtype, static_cast<uint32_t>(tensor.shape.size()), tensor.shape.data(), nullptr};
+        return {name,   tensor.data.get(), dtype, static_cast<uint32_t>(tensor.shape.size()), tensor.shape.data(),
+                nullptr};
     }
 
     // Plans once for each operation and each shape of q and k.
@@ -72,7 +73,8 @@ private:
 #ifdef WITH_CUDA
         size_t bytes = tilefold_plan_workspace_bytes(plan.get());
         std::shared_ptr<void> workspace = allocate(bytes);
-        check(tilefold_run(plan.get(), TILEFOLD_STAGE_ALL, tensors.data(), tensors.size(), workspace.get(), bytes, stream()));
+        check(tilefold_run(plan.get(), TILEFOLD_STAGE_ALL, tensors.data(), tensors.size(), workspace.get(), bytes,
+                           stream()));
 #else
         check(tilefold_run_host(plan.get(), tensors.data(), tensors.size()));
 #endif

@@ -36,7 +36,9 @@ inline void copy(void *to, const void *from, size_t bytes) {
     check(cudaStreamSynchronize(stream()));
 }
 #else
-inline std::shared_ptr<void> allocate(size_t bytes) { return {operator new(bytes), [](void *data) { operator delete(data); }}; }
+inline std::shared_ptr<void> allocate(size_t bytes) {
+    return {operator new(bytes), [](void *data) { operator delete(data); }};
+}
 
 inline void copy(void *to, const void *from, size_t bytes) { std::memcpy(to, from, bytes); }
 #endif
