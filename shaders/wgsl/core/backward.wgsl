@@ -43,8 +43,8 @@ fn take_step(item: Item, own: Own, turn: Turn, step: i32) {
 }
 
 @compute @workgroup_size(THREADS)
-fn main(id: Invocation) {
-  let item = begin(id);
+fn main(@builtin(workgroup_id) group: vec3<u32>, id: Invocation) {
+  let item = begin(i32(group.x), id);
   let columns = item_keys(item);
   if (item.rows == 0) {
     return;

@@ -164,8 +164,8 @@ fn any_overflow() -> bool {
 }
 
 @compute @workgroup_size(THREADS)
-fn main(id: Invocation) {
-  let item = begin(id);
+fn main(@builtin(workgroup_id) group: vec3<u32>, id: Invocation) {
+  let item = begin(i32(group.x), id);
   let keys = item_keys(item);
   if (item.rows == 0) {
     return;
@@ -239,7 +239,7 @@ fn main(id: Invocation) {
   #endif
   #if fused
   if ((item.flags & MERGED) != 0u) {
-    merge_parts(item, p.first_work + i32(id.group.x));
+    merge_parts(item, p.first_work + i32(group.x));
   }
   #endif
 }

@@ -96,8 +96,8 @@ fn add_dot(sum: f32, a: vec4<f32>, b: vec4<f32>) -> f32 {
   return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
 }
 
+// The workgroup's id stays out of this: to Chrome, one member that varies makes the whole struct non-uniform.
 struct Invocation {
-  @builtin(workgroup_id) group: vec3<u32>,
   #if shuffles
   @builtin(subgroup_id) subgroup: u32,
   @builtin(subgroup_size) width: u32,
@@ -112,22 +112,22 @@ var<workgroup> declined: u32;
 #endif
 
 // Sets `thread`, and returns this workgroup's item. One without rows has nothing to do.
-fn begin(id: Invocation) -> Item {
+fn begin(group: i32, id: Invocation) -> Item {
   thread = i32({{ "id.subgroup * id.width + " if shuffles else "" }}id.index);
   #if redo
   // The tiles to redo may be larger than this kernel's.
   const TILE_ROWS = {{ tile.row_groups }} * ROWS;
   let repeats = ceil_div(p.tile_rows, TILE_ROWS);
-  let work = div(i32(id.group.x), repeats);
+  let work = div(group, repeats);
   if (thread == 0) {
     declined = workspace[p.flags_at + u32(work)].x;
   }
   if (workgroupUniformLoad(&declined) == 0u) {
     return Item();
   }
-  let first = (i32(id.group.x) - work * repeats) * TILE_ROWS;
+  let first = (group - work * repeats) * TILE_ROWS;
   return with_rows(load_item(p.first_work + work, thread), Interval(first, first + TILE_ROWS));
   #else
-  return load_item(p.first_work + i32(id.group.x), thread);
+  return load_item(p.first_work + group, thread);
   #endif
 }
