@@ -106,10 +106,7 @@ impl Subject {
         if plan.choice().family != self.family {
             return Err(format!("`{}` ran instead", plan.choice().family).into());
         }
-        let problem = plan.problem();
-        let mut before = case.tensors.clone();
-        let missing = problem.layouts().iter().filter(|(role, _)| !case.tensors.has(*role));
-        before.extend(missing.map(|(role, layout)| (role, poisoned(layout.clone(), 8))));
+        let before = starting_memory(case, plan.problem());
         let [after, again] =
             self.alone(|| Ok::<_, Failure>([self.execute(case, plan, &before)?, self.execute(case, plan, &before)?]))?;
         for (role, tensor) in after.iter() {
@@ -117,14 +114,8 @@ impl Subject {
             if tensor.memory() != again.require(role)?.memory() && !reordered {
                 return Err(format!("`{role}` differs between two runs").into());
             }
-            untouched(role, problem, &before, tensor)?;
         }
-        let want = expected(case, problem)?;
-        let mut worst = 0.0f64;
-        for &role in problem.written() {
-            worst = worst.max(verify(role, case, problem, after.require(role)?, want.require(role)?)?);
-        }
-        Ok(worst)
+        judge(case, plan.problem(), &before, &after)
     }
 
     /// Every tensor's whole memory after a run.
@@ -145,6 +136,30 @@ impl Subject {
         };
         tensors.iter().map(read).collect()
     }
+}
+
+/// A case's tensors, and its other results full of NaN.
+pub fn starting_memory(case: &Case, problem: &Problem) -> Tensors<HostTensor> {
+    let mut before = case.tensors.clone();
+    let missing = problem.layouts().iter().filter(|(role, _)| !case.tensors.has(*role));
+    before.extend(missing.map(|(role, layout)| (role, poisoned(layout.clone(), 8))));
+    before
+}
+
+/// Holds every tensor's whole memory after a run to the reference, and returns the largest relative error.
+pub fn judge(
+    case: &Case,
+    problem: &Problem,
+    before: &Tensors<HostTensor>,
+    after: &Tensors<HostTensor>,
+) -> Result<f64, Failure> {
+    after.iter().try_for_each(|(role, tensor)| untouched(role, problem, before, tensor))?;
+    let want = expected(case, problem)?;
+    let mut worst = 0.0f64;
+    for &role in problem.written() {
+        worst = worst.max(verify(role, case, problem, after.require(role)?, want.require(role)?)?);
+    }
+    Ok(worst)
 }
 
 /// Fails if a tensor's memory has changed anywhere but in the elements of results.
