@@ -1,7 +1,6 @@
 //! Attention, one row at a time.
 
-use rayon::prelude::*;
-
+use super::parallel::*;
 use super::{Sequence, State, cache, sequences, softmax};
 use crate::{HostTensor, Problem, Result, Role, Tensors};
 
@@ -80,7 +79,7 @@ impl<'a> Attention<'a> {
     /// If the sequence, the head or a query does not exist.
     pub fn rows(&self, b: usize, head: usize, queries: &[usize]) -> Vec<State> {
         let context = self.context(b, head / self.problem.shape().group());
-        queries.par_iter().map(|&i| self.state(&self.weights(b, head, i, &context), &context)).collect()
+        queries.into_par_iter().map(|&i| self.state(&self.weights(b, head, i, &context), &context)).collect()
     }
 
     /// Every row of `out` in order. Packed rows outside every sequence see no key.

@@ -1,8 +1,7 @@
 //! The backward pass, against the `out` and `lse` that it is given.
 
-use rayon::prelude::*;
-
 use super::attention::{accumulate, dot};
+use super::parallel::*;
 use super::{Attention, by_row};
 use crate::Role::{self, *};
 use crate::{HostTensor, Result, Tensors};

@@ -5,9 +5,10 @@
 mod attention;
 mod cache;
 mod gradients;
+mod parallel;
 mod sequences;
 
-use rayon::prelude::*;
+use parallel::*;
 
 pub use attention::Attention;
 pub use sequences::Sequence;
