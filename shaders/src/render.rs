@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
-use minijinja::{AutoEscape, Environment, UndefinedBehavior};
+use minijinja::{AutoEscape, Environment, UndefinedBehavior, filters, functions};
 use serde::Serialize;
 use tilefold_core::plan::{self, Field, Kernel, Placement, Variant};
 use tilefold_core::{DType, Error, Family, Result};
@@ -24,11 +24,6 @@ const FILES: &[(&str, &str)] = files![
     "core/staging.wgsl",
     "core/team.wgsl",
     "delta.wgsl",
-    "matrix/backward.wgsl",
-    "matrix/forward.wgsl",
-    "matrix/macros.wgsl",
-    "matrix/memory.wgsl",
-    "matrix/staging.wgsl",
     "merge.wgsl",
     "pages.wgsl",
     "place.wgsl",
@@ -54,14 +49,34 @@ const FILES: &[(&str, &str)] = files![
     "sum.wgsl",
 ];
 
+/// Browsers have no cooperative matrices, and need not download these.
+const MATRIX_FILES: &[(&str, &str)] = if cfg!(target_family = "wasm") {
+    &[]
+} else {
+    files![
+        "matrix/backward.wgsl",
+        "matrix/forward.wgsl",
+        "matrix/macros.wgsl",
+        "matrix/memory.wgsl",
+        "matrix/staging.wgsl",
+    ]
+};
+
 static TEMPLATES: LazyLock<Result<Environment>> = LazyLock::new(|| {
-    let mut templates = Environment::new();
+    // Only the built-ins that the templates use: the rest would be a sixth of the browser's download.
+    let mut templates = Environment::empty();
+    templates.add_function("range", functions::range);
+    templates.add_filter("batch", filters::batch);
+    templates.add_filter("join", filters::join);
+    templates.add_filter("length", filters::length);
+    templates.add_filter("min", filters::min);
+    templates.add_filter("upper", filters::upper);
     templates.set_syntax(
         SyntaxConfig::builder().line_statement_prefix("#").keep_trailing_newline(true).build().map_err(broken)?,
     );
     templates.set_undefined_behavior(UndefinedBehavior::Strict);
     templates.set_auto_escape_callback(|_| AutoEscape::None);
-    FILES.iter().try_for_each(|(name, text)| templates.add_template(name, text)).map_err(broken)?;
+    FILES.iter().chain(MATRIX_FILES).try_for_each(|(name, text)| templates.add_template(name, text)).map_err(broken)?;
     Ok(templates)
 });
 
