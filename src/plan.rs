@@ -36,6 +36,14 @@ fn buffer(tensor: &Tensor) -> &wgpu::Buffer {
     buffer
 }
 
+/// A browser would keep the workspace until its next garbage collection. Work that is already submitted still finishes.
+#[cfg(target_family = "wasm")]
+impl Drop for Plan {
+    fn drop(&mut self) {
+        self.workspace.as_wgpu().inspect(|buffer| buffer.destroy());
+    }
+}
+
 impl Plan {
     pub(crate) fn new(device: &Device, problem: &Problem) -> Result<Self> {
         let (choice, kernels) = match &*device.0 {

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use crate::device::Kind;
-use crate::{DType, Device, Element, Error, HostTensor, Layout, Result, wgpu};
+use crate::{Device, Element, Error, HostTensor, Layout, Result, wgpu};
 
 #[derive(Debug)]
 pub(crate) enum Storage {
@@ -50,6 +50,11 @@ impl Tensor {
     /// The length of each axis.
     pub fn shape(&self) -> &[usize] {
         self.layout.shape()
+    }
+
+    /// The whole buffer that it is a view of, if it is on a wgpu device.
+    pub fn as_wgpu(&self) -> Option<&wgpu::Buffer> {
+        if let Storage::Wgpu(buffer) = &*self.storage { Some(buffer) } else { None }
     }
 
     /// Another view of the same memory, such as `tensor.view(tensor.layout().transpose(1, 2)?)`.
@@ -123,7 +128,7 @@ impl Tensor {
 
     /// The elements in row-major order, converted to `T`.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        if (T::DTYPE == DType::I32) != (self.layout.dtype() == DType::I32) {
+        if (T::DTYPE == crate::DType::I32) != (self.layout.dtype() == crate::DType::I32) {
             return Err(Error::invalid("T", T::DTYPE, format!("a type that can hold {}", self.layout.dtype())));
         }
         Ok(bytemuck::pod_collect_to_vec(self.read()?.to_dtype(T::DTYPE).memory()))

@@ -4,6 +4,8 @@
 //! that [`device_descriptor`] asks for.
 
 mod backend;
+#[cfg(target_family = "wasm")]
+mod browser;
 mod encode;
 mod guard;
 mod pipeline;
@@ -14,6 +16,7 @@ mod tiles;
 mod transfer;
 
 pub use backend::{WgpuBackend, WgpuPlan};
+pub use guard::Watch;
 pub use profile::{Profile, adapters, device_descriptor};
 pub use tilefold_shaders::{Abilities, Subgroups};
 pub use wgpu;

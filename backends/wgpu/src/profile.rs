@@ -4,8 +4,14 @@ use tilefold_core::{Error, Result};
 use tilefold_shaders::{Abilities, Subgroups};
 use wgpu::{AdapterInfo, CooperativeScalarType, DeviceType, Features};
 
-const NO_ADAPTER: &str = "no GPU driver was found for Vulkan, Metal, DX12 or WebGPU. Install your GPU vendor's driver; on \
+#[cfg(not(target_family = "wasm"))]
+const NO_ADAPTER: &str = "no GPU driver was found for Vulkan, Metal or DX12. Install your GPU vendor's driver; on \
     Linux also the Vulkan loader (libvulkan1), and mesa-vulkan-drivers for AMD, Intel or software rendering";
+#[cfg(target_family = "wasm")]
+const NO_ADAPTER: &str = "this browser offers no WebGPU adapter. Use a current browser with hardware acceleration on, and \
+    load the page over HTTPS or from localhost";
+
+pub(crate) const NVIDIA: u32 = 0x10de;
 
 const MATRIX_FEATURES: Features = Features::EXPERIMENTAL_COOPERATIVE_MATRIX
     .union(Features::SHADER_F16)
@@ -30,15 +36,24 @@ pub async fn adapters() -> Result<Vec<wgpu::Adapter>> {
         flags: wgpu::InstanceFlags::empty(),
         ..wgpu::InstanceDescriptor::new_without_display_handle()
     };
-    let mut adapters = wgpu::Instance::new(plain.with_env()).enumerate_adapters(wgpu::Backends::PRIMARY).await;
-    let ranks = [
-        DeviceType::DiscreteGpu,
-        DeviceType::IntegratedGpu,
-        DeviceType::VirtualGpu,
-        DeviceType::Other,
-        DeviceType::Cpu,
-    ];
-    adapters.sort_by_key(|adapter| ranks.iter().position(|&kind| kind == adapter.get_info().device_type));
+    let instance = wgpu::Instance::new(plain.with_env());
+    let adapters = if cfg!(target_family = "wasm") {
+        // A browser shows one adapter, and unless asked it is a laptop's slower one.
+        let power_preference = wgpu::PowerPreference::HighPerformance;
+        let wanted = wgpu::RequestAdapterOptions { power_preference, ..Default::default() };
+        Vec::from_iter(instance.request_adapter(&wanted).await)
+    } else {
+        let mut adapters = instance.enumerate_adapters(wgpu::Backends::PRIMARY).await;
+        let ranks = [
+            DeviceType::DiscreteGpu,
+            DeviceType::IntegratedGpu,
+            DeviceType::VirtualGpu,
+            DeviceType::Other,
+            DeviceType::Cpu,
+        ];
+        adapters.sort_by_key(|adapter| ranks.iter().position(|&kind| kind == adapter.get_info().device_type));
+        adapters
+    };
     if adapters.is_empty() { Err(Error::Unavailable(NO_ADAPTER.into())) } else { Ok(adapters) }
 }
 
@@ -84,6 +99,8 @@ impl Profile {
     /// The profile of a device that was opened on `adapter`.
     pub fn of(adapter: &wgpu::Adapter, device: &wgpu::Device) -> Self {
         let (info, features) = (adapter.get_info(), device.features());
+        #[cfg(target_family = "wasm")]
+        let (info, features) = (crate::browser::with_vendor(info, device), crate::browser::usable(features));
         let metal = info.backend == wgpu::Backend::Metal;
         let multiplies = |side: &u32| {
             adapter.cooperative_matrix_properties().iter().any(|shape| {
@@ -106,7 +123,7 @@ impl Profile {
                 && device.limits().max_storage_buffers_per_shader_stage > 8,
             browser: info.backend == wgpu::Backend::BrowserWebGpu,
         };
-        let plain = Profile { many_registers: info.vendor == 0x10de, ..Profile::new(abilities, device.limits()) };
+        let plain = Profile { many_registers: info.vendor == NVIDIA, ..Profile::new(abilities, device.limits()) };
         match size(&info) {
             Some((processors, flops_per_processor)) => Profile { processors, flops_per_processor, ..plain },
             None => plain,

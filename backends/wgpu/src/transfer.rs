@@ -4,7 +4,7 @@ use tilefold_core::{Error, Result};
 use wgpu::BufferUsages as Usages;
 
 use crate::WgpuBackend;
-use crate::guard::{failed, guarded};
+use crate::guard::{Watch, failed, guarded};
 
 /// The most that one copy stages at a time.
 const STAGING_BYTES: u64 = 64 << 20;
@@ -68,14 +68,17 @@ impl WgpuBackend {
         let mut data = Vec::with_capacity(bytes as usize);
         for start in (first..end).step_by(STAGING_BYTES as usize) {
             let length = (end - start).min(STAGING_BYTES);
-            let staging = self::buffer(&self.device, length, Usages::MAP_READ | Usages::COPY_DST, false)?;
             let (sender, mapped) = futures_channel::oneshot::channel();
-            self.submit(|encoder| {
+            // Were the copy to fail unheard, the staging buffer would read as zeros.
+            let watch = Watch::start(&self.device);
+            let staging = self::buffer(&self.device, length, Usages::MAP_READ | Usages::COPY_DST, false)?;
+            let copied = self.submit(|encoder| {
                 encoder.copy_buffer_to_buffer(buffer, start, &staging, 0, staging.size());
                 encoder
                     .map_buffer_on_submit(&staging, wgpu::MapMode::Read, .., move |outcome| drop(sender.send(outcome)));
                 Ok(())
-            })?;
+            });
+            watch.finish(copied).await?;
             #[cfg(not(target_family = "wasm"))]
             self.wait()?;
             mapped
@@ -85,6 +88,8 @@ impl WgpuBackend {
             data.extend(
                 &staging.get_mapped_range(..).map_err(failed)?[offset.saturating_sub(start) as usize..length as usize],
             );
+            // A browser would keep it until its next garbage collection.
+            staging.destroy();
         }
         Ok(data)
     }
