@@ -17,6 +17,9 @@
 //! without a copy, describe the call as a [`Problem`] and hand it to a [`Backend`]: [`WgpuBackend`] records into your
 //! command encoder, and `CudaBackend` launches on your stream.
 
+// In a browser wgpu's types stay on one thread, and there is no CUDA variant to balance the enums.
+#![cfg_attr(target_family = "wasm", allow(clippy::arc_with_non_send_sync, clippy::large_enum_variant))]
+
 mod device;
 #[cfg(feature = "safetensors")]
 pub mod files;

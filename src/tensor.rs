@@ -33,9 +33,9 @@ impl Tensor {
             Kind::Cuda(backend) => Storage::Cuda(backend.allocate(bytes)?),
             Kind::Wgpu(backend) => Storage::Wgpu(backend.allocate(bytes)?),
             Kind::Reference => {
-                let mut zeros = Vec::new();
-                zeros.try_reserve_exact(bytes as usize).map_err(|error| Error::OutOfMemory(error.to_string()))?;
-                zeros.resize(bytes as usize, 0);
+                let (mut zeros, length) = (Vec::new(), usize::try_from(bytes).unwrap_or(usize::MAX));
+                zeros.try_reserve_exact(length).map_err(|error| Error::OutOfMemory(error.to_string()))?;
+                zeros.resize(length, 0);
                 Storage::Host(Mutex::new(zeros))
             }
         };
