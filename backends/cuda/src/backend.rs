@@ -148,6 +148,29 @@ impl Backend for CudaBackend {
         workspace: Option<DeviceMemory>,
         stream: Stream,
     ) -> Result<()> {
+        self.enqueue_seeded(plan, stage, tensors, workspace, None, stream)
+    }
+}
+
+impl CudaBackend {
+    /// The same as [`Backend::enqueue`]. Given `seed`, a `u64` in device memory, dropout takes that in place of the plan's
+    /// seed. So one plan serves every step, and a captured graph drops other probabilities in each replay.
+    pub fn enqueue_seeded(
+        &self,
+        plan: &CudaPlan,
+        stage: Stage,
+        tensors: &Tensors<DeviceMemory>,
+        workspace: Option<DeviceMemory>,
+        seed: Option<DeviceMemory>,
+        stream: Stream,
+    ) -> Result<()> {
+        if let Some(seed) = seed.filter(|seed| seed.bytes < 8 || seed.address == 0 || seed.address % 8 != 0) {
+            return Err(Error::invalid(
+                "seed",
+                format!("{} bytes at {:#x}", seed.bytes, seed.address),
+                "an aligned u64",
+            ));
+        }
         if !Arc::ptr_eq(&plan.context, &self.context) {
             return Err(Error::invalid("plan", "another backend's", "one that this backend made"));
         }
@@ -165,6 +188,9 @@ impl Backend for CudaBackend {
         self.context.run(|| {
             steps.iter().enumerate().try_for_each(|(n, step)| {
                 let mut arguments = step.arguments;
+                if let Some(seed) = seed {
+                    arguments.params.read_seed_at(seed.address);
+                }
                 for &(place, source) in &step.sources {
                     arguments.views[place].data += match source {
                         Source::Tensor(role) => tensors.get(role).map_or(0, |memory| memory.address),

@@ -116,7 +116,7 @@ impl View {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Arguments {
     blocks: u32,
-    params: Params,
+    pub params: Params,
     pub views: [View; MOST_OPERANDS],
 }
 

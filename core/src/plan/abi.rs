@@ -48,6 +48,8 @@ shared_struct! {
         dropout_scale: f32,
         seed_low: u32,
         seed_high: u32,
+        /// Whether those two are not the seed but its address.
+        seed_in_memory: u32,
         query_offset: i32,
         key_offset: i32,
         head_offset: i32,
@@ -120,6 +122,13 @@ shared_struct! {
         partials_at: u32,
         /// One unit for each workgroup: whether it declined its tile.
         flags_at: u32,
+    }
+}
+
+impl Params {
+    /// Has a kernel that can follow pointers read its dropout seed from the 8 bytes at `address`.
+    pub fn read_seed_at(&mut self, address: u64) {
+        (self.seed_low, self.seed_high, self.seed_in_memory) = (address as u32, (address >> 32) as u32, 1);
     }
 }
 

@@ -27,10 +27,17 @@ DEVICE u32 mix(u32 x) {
   return x ^ (x >> 16);
 }
 
-DEVICE u32 query_hash(const Params& p, int sequence, int head, int query) {
-  return mix(mix(mix(mix(p.seed_low) + sequence) + p.head_offset + head) + p.query_offset + query);
+// The load is neither volatile nor a clobber, so that a loop makes it once.
+DEVICE u64 seed(const Params& p) {
+  u64 value = u64(p.seed_high) << 32 | p.seed_low;
+  asm("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.u64 %0, [%0]; }" : "+l"(value) : "r"(p.seed_in_memory));
+  return value;
 }
 
-DEVICE u32 key_hash(const Params& p, int key) { return mix(mix(p.seed_high ^ 0x9e3779b9u) + p.key_offset + key); }
+DEVICE u32 query_hash(const Params& p, int sequence, int head, int query) {
+  return mix(mix(mix(mix(u32(seed(p))) + sequence) + p.head_offset + head) + p.query_offset + query);
+}
+
+DEVICE u32 key_hash(const Params& p, int key) { return mix(mix(u32(seed(p) >> 32) ^ 0x9e3779b9u) + p.key_offset + key); }
 
 DEVICE bool dropped(const Params& p, u32 query, u32 key) { return DROPOUT && mix(query ^ key) < p.dropout_threshold; }
