@@ -1,20 +1,15 @@
-//! NVRTC, and the disk cache of what it has compiled.
+//! The disk cache of what NVRTC has compiled.
 
-use std::ffi::{CString, c_char};
+use std::fs;
 use std::io::Write;
 use std::path::PathBuf;
-use std::{fs, ptr};
 
-use cudarc::nvrtc::{result, sys};
 use sha2::{Digest, Sha256};
 use tilefold_core::{Error, Problem, Result, Stage};
 
 use crate::Gpu;
+use crate::nvrtc::Nvrtc;
 use crate::source::{FILES, Key};
-
-const NO_NVRTC: &str = "NVRTC, which compiles the CUDA kernels, was not found. Install the CUDA toolkit 12 or 13, or run \
-    `pip install nvidia-cuda-nvrtc` and put that package's lib folder on the library path (LD_LIBRARY_PATH, or PATH on \
-    Windows). A cache filled by `tilefold precompile` also works";
 
 /// Compiles kernels, and keeps them on disk.
 ///
@@ -46,8 +41,17 @@ impl Compiler {
 
     /// Fails, saying what to install, if NVRTC cannot be loaded.
     pub fn require_nvrtc() -> Result<()> {
-        // SAFETY: this loads NVIDIA's library, whose initialisers have no preconditions.
-        unsafe { sys::is_culib_present() }.then_some(()).ok_or_else(|| Error::Unavailable(NO_NVRTC.into()))
+        Nvrtc::get().map(drop)
+    }
+
+    /// Has this process compile with the NVRTC at `path`, and not with the first on the library path. It comes too late
+    /// once NVRTC has been used.
+    ///
+    /// # Safety
+    /// The file must be NVRTC.
+    pub unsafe fn load_nvrtc(path: &std::path::Path) -> Result<()> {
+        // SAFETY: the caller vouches for the file.
+        unsafe { Nvrtc::load(path.as_os_str()) }.map(drop)
     }
 
     /// Puts every kernel that a problem needs on `gpu` into the cache, and returns their files. It needs no GPU.
@@ -112,46 +116,7 @@ fn identify(key: &Key, architecture: u32) -> (String, String) {
 }
 
 fn compile(source: &str, architecture: u32) -> Result<Vec<u8>> {
-    Compiler::require_nvrtc()?;
-    let text = |text: &str| CString::new(text).expect("kernel text has no NUL");
-    let pointers = |texts: &[CString]| texts.iter().map(|text| text.as_ptr()).collect::<Vec<*const c_char>>();
-    let (names, files): (Vec<_>, Vec<_>) = FILES.iter().map(|(name, file)| (text(name), text(file))).unzip();
-    let (source, name_list, file_list) = (text(source), pointers(&names), pointers(&files));
-    let failed = |error: result::NvrtcError| Error::Device(format!("NVRTC failed: {error}"));
-    let mut program = ptr::null_mut();
-    // SAFETY: every pointer is to a NUL-terminated string that outlives the program, the two lists have `FILES.len()`
-    // entries, the cubin's buffer has the size that NVRTC asked for, and the program is destroyed once, last.
-    unsafe {
-        let count = FILES.len() as i32;
-        sys::nvrtcCreateProgram(
-            &mut program,
-            source.as_ptr(),
-            c"kernel.cu".as_ptr(),
-            count,
-            file_list.as_ptr(),
-            name_list.as_ptr(),
-        )
-        .result()
-        .map_err(failed)?;
-        let cubin = match result::compile_program(program, &flags(architecture)) {
-            Ok(()) => {
-                let mut size = 0;
-                sys::nvrtcGetCUBINSize(program, &mut size).result().map_err(failed).and_then(|()| {
-                    let mut cubin = vec![0u8; size];
-                    sys::nvrtcGetCUBIN(program, cubin.as_mut_ptr().cast()).result().map(|()| cubin).map_err(failed)
-                })
-            }
-            Err(error) => {
-                let log: Vec<u8> =
-                    result::get_program_log(program).unwrap_or_default().iter().map(|&c| c as u8).collect();
-                let log = String::from_utf8_lossy(&log);
-                Err(Error::Device(format!(
-                    "NVRTC cannot compile for sm_{architecture} ({error}): {}",
-                    log.trim_end_matches('\0')
-                )))
-            }
-        };
-        result::destroy_program(program).map_err(failed)?;
-        cubin
-    }
+    Nvrtc::get()?
+        .compile(source, FILES, &flags(architecture))
+        .map_err(|why| Error::Device(format!("NVRTC cannot compile for sm_{architecture}: {why}")))
 }

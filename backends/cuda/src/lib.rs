@@ -8,6 +8,7 @@ mod compiler;
 mod driver;
 mod launch;
 mod memory;
+mod nvrtc;
 mod source;
 mod tiles;
 
