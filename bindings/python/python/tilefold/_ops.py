@@ -1,0 +1,99 @@
+"""The operators, with their results' shapes and their gradients."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from ._operation import Operation
+
+# `attention` passes its tensors in this order.
+_FORWARD = (
+    *("q", "k", "v", "sinks", "alibi_slopes", "seed", "cu_seqlens_q", "cu_seqlens_k", "k_cache", "v_cache"),
+    *("cache_seqlens", "block_table", "cache_batch_idx", "cache_leftpad", "rotary_cos", "rotary_sin"),
+)
+_DIFFERENTIABLE = _FORWARD[:4]
+
+
+def _forward_results(given: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    q, values = given["q"], given["v"] if given["v_cache"] is None else given["v_cache"]
+    *batch, queries, heads, _ = q.shape
+    dtype = torch.float32 if given["f32_output"] else q.dtype
+    out = q.new_empty((*batch, queries, heads, values.shape[-1]), dtype=dtype)
+    return out, q.new_empty((*batch, heads, queries), dtype=torch.float32)
+
+
+def _backward_results(given: dict[str, Any]) -> tuple[Tensor, ...]:
+    inputs = [given[name] for name in _DIFFERENTIABLE]
+    return tuple(given["q"].new_empty(0) if x is None else x.new_empty(x.shape) for x in inputs)
+
+
+def _merge_results(given: dict[str, Any]) -> tuple[Tensor, ...]:
+    return tuple(given[name].new_empty(given[name].shape) for name in ("out_a", "lse_a"))
+
+
+ATTEND = Operation("attention", "forward", _FORWARD, 2, _forward_results)
+APPEND = Operation("append_and_attend", "forward", _FORWARD, 2, _forward_results, writes_cache=True)
+BACKWARD = Operation("backward", "backward", (*_FORWARD, "out", "lse", "dout", "dlse"), 4, _backward_results)
+MERGE = Operation("merge", "merge", ("out_a", "lse_a", "out_b", "lse_b"), 2, _merge_results)
+WRITE_CACHE = Operation(
+    "write_cache", "write_cache", ("k", "v", "k_cache", "v_cache", "slot_mapping"), 0, lambda _: None, writes_cache=True
+)
+COPY_PAGES = Operation(
+    "copy_pages", "copy_pages", ("k_cache", "v_cache", "page_copies"), 0, lambda _: None, writes_cache=True
+)
+
+
+def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*inputs[: len(_FORWARD)], *output)
+    ctx.options = dict(zip(ATTEND.arguments[len(_FORWARD) :], inputs[len(_FORWARD) :], strict=True))
+
+
+def _differentiate_attention(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+    if ctx.needs_input_grad[_FORWARD.index("alibi_slopes")]:
+        raise ValueError("`alibi_slopes` has no gradient; detach it")
+    q, *inputs, out, lse = ctx.saved_tensors
+    dout = torch.zeros_like(out, dtype=q.dtype) if dout is None else dout.to(q.dtype)
+    # Gradients have their inputs' dtype, and the forward pass's tuning does not suit another kernel.
+    options = ctx.options | {"f32_output": False, "num_splits": 0, "tile": None}
+    options["deterministic"] = options["deterministic"] or torch.are_deterministic_algorithms_enabled()
+    gradients = BACKWARD.op(q, *inputs, out, lse, dout, dlse, *options.values())
+    return tuple(
+        gradients[n] if needed and n < len(gradients) else None for n, needed in enumerate(ctx.needs_input_grad)
+    )
+
+
+def _save_merge(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs, *output)
+
+
+def _differentiate_merge(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor, ...]:
+    out_a, lse_a, out_b, lse_b, out, lse = ctx.saved_tensors
+    gradients: list[Tensor] = []
+    for part, part_lse in ((out_a, lse_a), (out_b, lse_b)):
+        share = torch.where(part_lse == -torch.inf, 0.0, (part_lse - lse).exp())
+        pull = (dout.float() * (part.float() - out.float())).sum(-1).mT
+        gradients += [(dout * share.mT.unsqueeze(-1)).to(part.dtype), share * (pull + dlse)]
+    return tuple(gradients)
+
+
+def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> NoReturn:
+    raise ValueError("tilefold has no second derivative")
+
+
+torch.library.register_autograd(ATTEND.op, _differentiate_attention, setup_context=_save_attention)
+torch.library.register_autograd(MERGE.op, _differentiate_merge, setup_context=_save_merge)
+torch.library.register_autograd(BACKWARD.op, _refuse_second_derivative)
+
+
+class WithoutGradient(torch.autograd.Function):
+    """Ties a result to inputs whose gradient cannot be had, so that asking for it is an error and not a zero."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, *inputs: Tensor) -> Tensor:
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
+        raise ValueError("`k_cache`: found a KV cache, expected dense or packed keys in a backward pass")

@@ -1,0 +1,40 @@
+"""The operations beside attention: merging results, and writing to caches."""
+
+import torch
+from torch import Tensor
+
+from ._operation import Operation, Tensors, is_eager
+from ._ops import COPY_PAGES, MERGE, WRITE_CACHE
+
+
+def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
+    """The `(out, lse)` of attention over two disjoint sets of keys, from those over each. `out` has `out_a`'s dtype.
+
+    It has gradients. Give any sinks to only one of the two attention calls.
+    """
+    tensors = (out_a, lse_a, out_b, lse_b)
+    results = MERGE.native.shortcut(tensors, (), torch.is_grad_enabled(), True, None) if is_eager() else None
+    out, lse = results or MERGE(tensors)
+    return out, lse
+
+
+def write_cache(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slot_mapping: Tensor) -> None:
+    """Writes packed `k` and `v`, [T, Hkv, D], into caches of [pages, page size, Hkv, D].
+
+    Token t goes to slot `slot_mapping[t]`, which is its page times the page size plus its row. -1 skips a token.
+    """
+    _write(WRITE_CACHE, (k, v, k_cache, v_cache, slot_mapping))
+
+
+def copy_pages(k_cache: Tensor, v_cache: Tensor, page_copies: Tensor) -> None:
+    """Copies pages within both caches. Each row of `page_copies`, [N, 2], is a page to read and a page to overwrite.
+
+    All are read before any is written.
+    """
+    _write(COPY_PAGES, (k_cache, v_cache, page_copies))
+
+
+def _write(operation: Operation, tensors: Tensors) -> None:
+    if not is_eager() or operation.native.shortcut(tensors, (), False, False, None) is None:
+        with torch.no_grad():
+            operation(tensors)

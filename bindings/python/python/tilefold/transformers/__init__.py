@@ -1,0 +1,17 @@
+"""tilefold as an attention implementation of Hugging Face transformers."""
+
+__all__ = ["NAME", "register"]
+
+NAME = "tilefold"
+
+
+def register() -> None:
+    """Lets models load with `attn_implementation="tilefold"`. Calling it again does no harm."""
+    # Importing transformers takes seconds, and it may not be installed.
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    from ._forward import attention_forward
+    from ._mask import describe_mask
+
+    AttentionInterface.register(NAME, attention_forward)
+    AttentionMaskInterface.register(NAME, describe_mask)
