@@ -74,13 +74,16 @@ pub struct Call<'py> {
     pub seed: Option<u64>,
     /// The address of each input, and then of each result.
     pub addresses: Vec<(Role, u64)>,
+    /// The inputs from which the work is divided.
+    pub lengths: Vec<Bound<'py, PyAny>>,
     pub first: Bound<'py, PyAny>,
 }
 
 impl<'py> Call<'py> {
-    pub fn add(&mut self, role: Role, tensor: &Description) {
-        self.request.inputs.push((role, tensor.geometry));
-        self.addresses.push((role, tensor.address));
+    pub fn add(&mut self, role: Role, tensor: &Bound<'py, PyAny>, found: &Description) {
+        self.request.inputs.push((role, found.geometry));
+        self.addresses.push((role, found.address));
+        self.lengths.extend(is_length(role).then(|| tensor.clone()));
     }
 
     /// Allocates the results.
@@ -97,6 +100,12 @@ impl<'py> Call<'py> {
         };
         PyTuple::new(py, results.iter().map(allocate).collect::<PyResult<Vec<_>>>()?)
     }
+}
+
+/// Whether the prepare stage reads a tensor.
+pub fn is_length(role: Role) -> bool {
+    use Role::*;
+    matches!(role, CuSeqlensQ | CuSeqlensK | CacheSeqlens | CacheBatchIdx | CacheLeftpad | BlockTable)
 }
 
 /// The error for a tensor whose elements tilefold does not know.

@@ -12,7 +12,7 @@ use rustc_hash::FxHasher;
 use tilefold::cuda::{CudaPlan, DeviceMemory, Stream};
 use tilefold::{Backend, CudaBackend, DType, Error, Result, Role, Stage, Tensors};
 
-use crate::call::{Call, Output, Request};
+use crate::call::{Call, Output, Request, is_length};
 use crate::dlpack::{Allocation, Torch};
 use crate::error::Outcome;
 use crate::lock;
@@ -98,24 +98,27 @@ impl Card {
             self.backend.enqueue_seeded(&planned.plan, stage, &tensors, workspace, seed, stream)
         };
         // A launch waits when the stream's queue is full, so other threads may run meanwhile.
-        py.detach(|| {
-            let mut prepared = schedule.map(|schedule| lock(&schedule.0));
-            let lengths = || addresses.iter().copied().filter(|&(role, _)| Schedule::READS.contains(&role));
+        let has_prepared = py.detach(|| {
+            let mut prepared = schedule.map(|schedule| lock(&schedule.prepared));
+            let lengths = || addresses.iter().copied().filter(|&(role, _)| is_length(role));
             let fits = |step: &&Prepared| {
                 Arc::ptr_eq(&step.planned, &planned)
                     && step.stream == stream
                     && lengths().eq(step.lengths.iter().copied())
             };
             if let Some(step) = prepared.iter().flat_map(|steps| steps.iter()).find(fits) {
-                return enqueue(Stage::Compute, Some(&step.workspace));
+                return enqueue(Stage::Compute, Some(&step.workspace)).map(|()| false);
             }
             let workspace = (bytes > 0).then(|| torch.allocate(place, bytes)).transpose()?;
             enqueue(Stage::All, workspace.as_ref())?;
             if let (Some(steps), Some(workspace)) = (&mut prepared, workspace) {
                 steps.push(Prepared { planned: planned.clone(), stream, lengths: lengths().collect(), workspace });
             }
-            Ok(())
+            Ok(true)
         })?;
+        if let Some(schedule) = schedule.filter(|_| has_prepared) {
+            lock(&schedule.kept).extend(call.lengths.into_iter().map(Bound::unbind));
+        }
         Ok(results)
     }
 }
@@ -135,13 +138,10 @@ struct Prepared {
 /// new one whenever the values in those tensors change.
 #[pyclass(frozen, module = "tilefold")]
 #[derive(Default)]
-pub struct Schedule(Mutex<Vec<Prepared>>);
-
-impl Schedule {
-    const READS: [Role; 6] = {
-        use Role::*;
-        [CuSeqlensQ, CuSeqlensK, CacheSeqlens, CacheBatchIdx, CacheLeftpad, BlockTable]
-    };
+pub struct Schedule {
+    prepared: Mutex<Vec<Prepared>>,
+    /// The tensors that were read, so that no others can take their addresses.
+    kept: Mutex<Vec<Py<PyAny>>>,
 }
 
 #[pymethods]

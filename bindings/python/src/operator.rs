@@ -4,11 +4,11 @@ use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use tilefold::{Error, Operation, Role};
+use tilefold::{DType, Error, Operation, Role};
 
 use crate::call::{Call, Request, unknown_dtype};
 use crate::cuda::{Card, Schedule};
-use crate::dlpack::{Place, Torch};
+use crate::dlpack::{Geometry, Place, Torch};
 use crate::error::Outcome;
 use crate::settings::Settings;
 use crate::{portable, refuse_forked};
@@ -54,7 +54,7 @@ impl Operator {
     }
 
     /// The same for a call that has not been through PyTorch's dispatcher. It also returns `None` for whatever that, or a
-    /// conversion, has to see first: subclasses, tensors that need gradients, unknown dtypes, and dropout with no seed.
+    /// conversion, has to see first: subclasses, tensors that need gradients, and other dtypes.
     fn shortcut<'py>(
         &self,
         tensors: &Bound<'py, PyTuple>,
@@ -71,8 +71,11 @@ impl Operator {
                 return Ok(None);
             }
         }
+        let needs_widening = |(role, geometry): &(Role, Geometry)| {
+            matches!(role, Role::Sinks | Role::AlibiSlopes) && geometry.dtype != Some(DType::F32)
+        };
         match self.read(tensors, settings, wants_lse) {
-            Ok(Some(call)) if call.seed.is_some() == call.request.settings.drops() => launch(call, schedule),
+            Ok(Some(call)) if !call.request.inputs.iter().any(needs_widening) => launch(call, schedule),
             _ => Ok(None),
         }
     }
@@ -90,7 +93,8 @@ impl Operator {
             return Err(Error::invalid(self.roles[0].map_or(SEED, Role::name), "nothing", "a tensor").into());
         }
         let request = Request { operation: self.operation, inputs: Vec::with_capacity(count), settings, wants_lse };
-        let mut call = Call { request, place: Place::CPU, seed: None, addresses: Vec::with_capacity(count + 4), first };
+        let (addresses, lengths) = (Vec::with_capacity(count + 4), Vec::new());
+        let mut call = Call { request, place: Place::CPU, seed: None, addresses, lengths, first };
         for (&role, tensor) in self.roles.iter().zip(tensors.iter_borrowed()).filter(|(_, tensor)| !tensor.is_none()) {
             let found = torch.describe(role.map_or(SEED, Role::name), &tensor)?;
             if call.addresses.is_empty() {
@@ -102,13 +106,16 @@ impl Operator {
                 return Ok(None);
             }
             match role {
-                Some(role) if found.geometry.dtype.is_some() => call.add(role, &found),
+                Some(role) if found.geometry.dtype.is_some() => call.add(role, &tensor, &found),
                 Some(role) => {
                     return Err(unknown_dtype(role.name(), &tensor, "f16, bf16 or f32; for an index, i32")?.into());
                 }
                 None if found.is_seed => call.seed = Some(found.address),
                 None => return Err(unknown_dtype(SEED, &tensor, "one int64, with no axes")?.into()),
             }
+        }
+        if call.request.settings.drops() && call.seed.is_none() {
+            return Err(Error::invalid(SEED, "nothing", "a tensor, since there is dropout").into());
         }
         Ok(Some(call))
     }

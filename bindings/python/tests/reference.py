@@ -21,7 +21,7 @@ def dense(
     first = k.shape[1] - q.shape[1] if alignment == "bottom_right" else 0
     ahead = torch.arange(k.shape[1], device=q.device) - torch.arange(q.shape[1], device=q.device)[:, None] - first
     if slopes is not None:
-        scores = scores - slopes[..., None, None] * ahead.abs()
+        scores = scores - slopes.double()[..., None, None] * ahead.abs()
     left, right = (torch.inf if reach == -1 else reach for reach in window_size)
     scores = scores.masked_fill((ahead < -left) | (ahead > (0 if causal else right)), -torch.inf)
     logits = scores if sinks is None else torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)

@@ -32,9 +32,18 @@ def test_masks_and_scale(qkv, options):
 
 
 def test_softcap_alibi_and_sinks_with_the_sinks_gradient(qkv, device, rand):
-    sinks = rand(4, grad=True)
+    sinks = rand(4).float().requires_grad_()
     options = {"softcap": 3.0, "alibi_slopes": torch.rand(2, 4, device=device), "sinks": sinks, "causal": True}
     assert_close(tilefold.attention(*qkv, **options), reference.dense(*qkv, **options)[0], (*qkv, sinks))
+
+
+def test_sinks_and_slopes_may_be_16_bit(qkv, rand):
+    options = {"softcap": 3.0, "alibi_slopes": rand(4).abs().half(), "sinks": rand(4).bfloat16().requires_grad_()}
+    wanted = reference.dense(*qkv, **options)[0]
+    with torch.no_grad():
+        assert_close(tilefold.attention(*qkv, **options), wanted)
+    gradients = [torch.autograd.grad(x.sum(), options["sinks"]) for x in (tilefold.attention(*qkv, **options), wanted)]
+    assert reference.error(*gradients[0], *gradients[1]) <= reference.BOUNDS[torch.bfloat16][1]
 
 
 def test_a_gradient_flows_through_lse(qkv):
@@ -134,6 +143,15 @@ def test_layers_share_a_schedule_and_a_prefix(rand, ints):
         caches = {"k_cache": k_cache, "v_cache": v_cache, "block_table": table, "cache_seqlens": lengths}
         out = tilefold.attention(q, window_size=(window, 0), schedule=schedule, shared_prefix=True, **caches)
         assert_close(out, reference.cached(q, k_cache, v_cache, lengths, table, window_size=(window, 0)))
+
+
+def test_a_schedule_never_takes_new_lengths_for_freed_ones(rand, ints):
+    schedule, q, (k, v) = tilefold.Schedule(), rand(2, 1, 4, 32), rand(2, 2, 40, 2, 32)
+    outs = [
+        tilefold.attention(q, k_cache=k, v_cache=v, cache_seqlens=ints(n, n), schedule=schedule) for n in (5, 9, 30)
+    ]
+    for out, length in zip(outs, (5, 9, 30), strict=True):
+        assert_close(out, reference.dense(q, k[:, :length], v[:, :length])[0])
 
 
 def test_slots_are_written_and_pages_copied(rand, ints):

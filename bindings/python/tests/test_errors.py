@@ -21,6 +21,8 @@ import tilefold
         (lambda q, k: {"q": q.double()}, TypeError, "`q`: found dtype torch.float64"),
         (lambda q, k: {"v": k.to(torch.float8_e4m3fn)}, TypeError, "`v`: found dtype torch.float8_e4m3fn"),
         (lambda q, k: {"k": [1.0]}, TypeError, "`k`: found list, expected a tensor"),
+        (lambda q, k: {"v": k.to("meta")}, ValueError, "`v`: found a tensor on meta"),
+        (lambda q, k: {"window_size": 3}, TypeError, "`window_size`"),
         (lambda q, k: {"scale": "1"}, TypeError, "`scale`"),
         (lambda q, k: {"scale": float("nan")}, ValueError, "`scale`: found NaN"),
         (lambda q, k: {"softcap": -1.0}, ValueError, "`softcap`"),
@@ -74,6 +76,8 @@ def test_gradients_that_do_not_exist_are_errors(qkv, device):
     (dq,) = torch.autograd.grad(tilefold.attention(*qkv).square().sum(), qkv[0], create_graph=True)
     with pytest.raises(ValueError, match="no second derivative"):
         dq.sum().backward()
+    with pytest.raises(ValueError, match="no forward-mode derivative"):
+        torch.func.jvp(tilefold.attention, qkv, qkv)
     slopes = torch.ones(4, device=device, requires_grad=True)
     with pytest.raises(ValueError, match="`alibi_slopes` has no gradient"):
         tilefold.attention(*qkv, alibi_slopes=slopes, softcap=3.0).sum().backward()

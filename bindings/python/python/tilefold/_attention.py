@@ -8,7 +8,7 @@ from torch._C import _is_any_autocast_enabled
 
 from ._native import Schedule
 from ._operation import is_eager
-from ._ops import APPEND, ATTEND, WithoutGradient
+from ._ops import ATTEND, attend
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -169,8 +169,11 @@ def attention(
         q, k, v = _cast(q, dtype), k if k is None else _cast(k, dtype), v if v is None else _cast(v, dtype)
     if alignment not in _TOP_LEFT:
         raise ValueError(f'`alignment`: found {alignment!r}, expected "bottom_right" or "top_left"')
-    left, right = window_size
-    first_query, first_key, first_head = offsets
+    try:
+        (left, right), (first_query, first_key, first_head) = window_size, offsets
+    except (TypeError, ValueError) as error:
+        found = f"{window_size!r} and {offsets!r}"
+        raise TypeError(f"`window_size` and `offsets`: found {found}, expected 2 and 3 numbers") from error
     key = _seed(seed, q.device) if dropout_p and isinstance(q, Tensor) else None
     # fmt: off
     tensors = (
@@ -184,14 +187,8 @@ def attention(
     )
     # fmt: on
     results = ATTEND.native.shortcut(tensors, options, is_grad_enabled(), return_lse, schedule) if is_eager() else None
-    if results is None and (k_cache is None or k is None):
-        results = ATTEND(tensors, options)
-    elif results is None:
-        with torch.no_grad():
-            results = APPEND(tensors, options)
-        learned = [x for x in tensors if x is not None and x.requires_grad]
-        if learned and is_grad_enabled():
-            results = tuple(WithoutGradient.apply(result, *learned) for result in results)
+    if results is None:
+        results = attend(tensors, options, k_cache is not None and k is not None, schedule)
     return (results[0], results[1]) if return_lse else results[0]
 
 

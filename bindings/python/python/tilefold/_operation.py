@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from . import _native
+from ._native import Schedule
 
 Tensors = tuple[Tensor | None, ...]
 
@@ -23,7 +25,7 @@ _LIBRARY = torch.library.Library("tilefold", "DEF")
 
 def is_eager() -> bool:
     """Whether nothing records operators, so that a call may go around the dispatcher."""
-    return not (is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing())
+    return not (is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing() or forward_ad._current_level >= 0)
 
 
 class Operation:
@@ -55,15 +57,27 @@ class Operation:
         )
         _LIBRARY.impl(name, self._run, "CompositeExplicitAutograd")
         self.op = getattr(torch.ops.tilefold, name).default
-        torch.library.register_fake(self.op, lambda *values: fake(self.by_name(values)), lib=_LIBRARY)
+        self._fake = fake
+        torch.library.register_fake(self.op, self._describe_results, lib=_LIBRARY)
 
-    def by_name(self, values: Sequence[Any]) -> dict[str, Any]:
-        """The operator's arguments, by name."""
-        return dict(zip(self.arguments, values, strict=True))
+    def __call__(self, given: Tensors, options: tuple[object, ...] = (), schedule: Schedule | None = None) -> Any:
+        """Runs it by the shortest way that is open, on indices and per-head numbers of any width."""
+        tensors = tuple([x if x is None else _narrowed(name, x) for name, x in zip(self.names, given, strict=True)])
+        results = self.native.shortcut(tensors, options, is_grad_enabled(), True, schedule) if is_eager() else None
+        return self.op(*tensors, *options) if results is None else results
 
-    def __call__(self, tensors: Tensors, options: tuple[object, ...] = ()) -> Any:
-        """Runs the operator, on indices and per-head numbers of any width."""
-        return self.op(*[_narrowed(name, tensor) for name, tensor in zip(self.names, tensors, strict=True)], *options)
+    def _present(self, tensors: Tensors) -> dict[str, Tensor]:
+        """The tensors that were given, which have to be on one device."""
+        given = {name: tensor for name, tensor in zip(self.names, tensors, strict=True) if tensor is not None}
+        device = next(iter(given.values())).device
+        for name, tensor in given.items():
+            if tensor.device != device:
+                raise ValueError(f"`{name}`: found a tensor on {tensor.device}, expected one on {device}")
+        return given
+
+    def _describe_results(self, *values: Any) -> tuple[Tensor, ...] | None:
+        self._present(values[: len(self.names)])
+        return self._fake(dict(zip(self.arguments, values, strict=True)))
 
     def _run(self, *values: Any) -> tuple[Tensor, ...] | None:
         tensors, options = values[: len(self.names)], values[len(self.names) :]
@@ -75,11 +89,8 @@ class Operation:
         return (*results, *absent) or None
 
     def _run_on_copies(self, tensors: Tensors, options: tuple[object, ...]) -> tuple[Tensor, ...]:
-        given = {name: tensor for name, tensor in zip(self.names, tensors, strict=True) if tensor is not None}
-        device = given[self.names[0]].device
+        given = self._present(tensors)
         for name, tensor in given.items():
-            if tensor.device != device:
-                raise ValueError(f"`{name}`: found a tensor on {tensor.device}, expected one on {device}")
             if name not in _CACHES and tensor.ndim and tensor.stride(-1) != 1:
                 given[name] = tensor.clone(memory_format=torch.contiguous_format)
         results = self.native.run(tuple(map(given.get, self.names)), options)
@@ -91,14 +102,15 @@ class Operation:
         assert results is not None
         for name in _CACHES if self._writes_cache else ():
             given[name].copy_(host[name])
-        return tuple(result.to(device) for result in results)
+        return tuple(result.to(given[self.names[0]].device) for result in results)
 
 
-def _narrowed(name: str, tensor: Tensor | None) -> Tensor | None:
-    if tensor is None:
-        return None
+def _narrowed(name: str, tensor: Tensor) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"`{name}`: found {type(tensor).__name__}, expected a tensor")
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        # PyTorch would take the result's tangent for zero.
+        raise ValueError(f"`{name}`: found a tangent, but tilefold has no forward-mode derivative")
     if tensor.dtype == torch.int64 and name in _INDICES:
         # An index that is out of range must stay so, and not wrap around.
         return tensor.clamp(-(2**31), 2**31 - 1).int()

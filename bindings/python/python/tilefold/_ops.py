@@ -5,7 +5,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ._operation import Operation
+from ._native import Schedule
+from ._operation import Operation, Tensors
 
 # `attention` passes its tensors in this order.
 _FORWARD = (
@@ -58,7 +59,7 @@ def _differentiate_attention(ctx: Any, dout: Tensor | None, dlse: Tensor | None)
     # Gradients have their inputs' dtype, and the forward pass's tuning does not suit another kernel.
     options = ctx.options | {"f32_output": False, "num_splits": 0, "tile": None}
     options["deterministic"] = options["deterministic"] or torch.are_deterministic_algorithms_enabled()
-    gradients = BACKWARD.op(q, *inputs, out, lse, dout, dlse, *options.values())
+    gradients = BACKWARD((q, *inputs, out, lse, dout, dlse), tuple(options.values()))
     return tuple(
         gradients[n] if needed and n < len(gradients) else None for n, needed in enumerate(ctx.needs_input_grad)
     )
@@ -87,7 +88,19 @@ torch.library.register_autograd(MERGE.op, _differentiate_merge, setup_context=_s
 torch.library.register_autograd(BACKWARD.op, _refuse_second_derivative)
 
 
-class WithoutGradient(torch.autograd.Function):
+class _Attend(torch.autograd.Function):
+    """`ATTEND` and its gradient without the dispatcher, which costs the host more than a small layer's kernels."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        results = ATTEND(inputs[:-1], inputs[-1])
+        _save_attention(ctx, inputs[:-1] + inputs[-1], results)
+        return results
+
+    backward = staticmethod(_differentiate_attention)
+
+
+class _WithoutGradient(torch.autograd.Function):
     """Ties a result to inputs whose gradient cannot be had, so that asking for it is an error and not a zero."""
 
     @staticmethod
@@ -97,3 +110,15 @@ class WithoutGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
         raise ValueError("`k_cache`: found a KV cache, expected dense or packed keys in a backward pass")
+
+
+def attend(tensors: Tensors, options: tuple[object, ...], appends: bool, schedule: Schedule | None) -> Any:
+    """The `(out, lse)` of a call that could not go straight to the extension."""
+    learned = [x for x in tensors if isinstance(x, Tensor) and x.requires_grad] if torch.is_grad_enabled() else []
+    if appends:
+        with torch.no_grad():
+            results = APPEND(tensors, options, schedule)
+        return [_WithoutGradient.apply(result, *learned) for result in results] if learned else results
+    if learned and not torch.compiler.is_compiling():
+        return _Attend.apply(*tensors, options)
+    return ATTEND(tensors, options, schedule)

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from ._operation import Operation, Tensors, is_eager
 from ._ops import COPY_PAGES, MERGE, WRITE_CACHE
 
 
@@ -12,9 +11,7 @@ def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[T
 
     It has gradients. Give any sinks to only one of the two attention calls.
     """
-    tensors = (out_a, lse_a, out_b, lse_b)
-    results = MERGE.native.shortcut(tensors, (), torch.is_grad_enabled(), True, None) if is_eager() else None
-    out, lse = results or MERGE(tensors)
+    out, lse = MERGE((out_a, lse_a, out_b, lse_b))
     return out, lse
 
 
@@ -23,7 +20,8 @@ def write_cache(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slot_map
 
     Token t goes to slot `slot_mapping[t]`, which is its page times the page size plus its row. -1 skips a token.
     """
-    _write(WRITE_CACHE, (k, v, k_cache, v_cache, slot_mapping))
+    with torch.no_grad():
+        WRITE_CACHE((k, v, k_cache, v_cache, slot_mapping))
 
 
 def copy_pages(k_cache: Tensor, v_cache: Tensor, page_copies: Tensor) -> None:
@@ -31,10 +29,5 @@ def copy_pages(k_cache: Tensor, v_cache: Tensor, page_copies: Tensor) -> None:
 
     All are read before any is written.
     """
-    _write(COPY_PAGES, (k_cache, v_cache, page_copies))
-
-
-def _write(operation: Operation, tensors: Tensors) -> None:
-    if not is_eager() or operation.native.shortcut(tensors, (), False, False, None) is None:
-        with torch.no_grad():
-            operation(tensors)
+    with torch.no_grad():
+        COPY_PAGES((k_cache, v_cache, page_copies))

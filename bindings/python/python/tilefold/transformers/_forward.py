@@ -77,11 +77,11 @@ def attention_forward(
     if torch.compiler.is_compiling():
         packing = _pack(mask, q.device, *given)
     else:
-        name = (q.get_device(), *map(id, given))
-        if name not in mask.memo:
+        call = (q.get_device(), *map(id, given))
+        if call not in mask.memo:
             # The tensors are kept, so that no others can take their ids.
-            mask.memo[name] = (_pack(mask, q.device, *given), given)
-        packing = mask.memo[name][0]
+            mask.memo[call] = (_pack(mask, q.device, *given), given)
+        packing = mask.memo[call][0]
     if packing is None:
         return attention(q, k, v, **scores), None
     queries, keys = packing

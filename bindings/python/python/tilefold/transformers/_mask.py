@@ -6,7 +6,7 @@ guessed, and the guess is then compared with the function, once for all layers.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from transformers.utils.import_utils import is_tracing
 from .._attention import Window
 
 USE_ANOTHER = 'Load this model with `attn_implementation="sdpa"` or "eager"'
+_NO_TENSOR = f"This model does arithmetic on its attention mask, which tilefold cannot honour. {USE_ANOTHER}"
 
 # How many of a mask's entries are compared at a time.
 _ENTRIES = 1 << 26
@@ -42,13 +43,22 @@ class Mask:
 
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
-        raise ValueError(f"This model does arithmetic on its attention mask, which tilefold cannot. {USE_ANOTHER}")
+        raise ValueError(_NO_TENSOR)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(f"{_NO_TENSOR} (it asked for `{name}`)")
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise ValueError(_NO_TENSOR)
 
 
 def require(condition: Tensor, message: str) -> None:
     """Raises at once, or from the device where a graph is being recorded."""
     if is_tracing(condition):
-        torch._assert_async(condition, message)
+        # Inductor pastes the message into source code.
+        torch._assert_async(condition, message.replace('"', "").replace("'", ""))
     elif not condition:
         raise ValueError(message)
 
