@@ -9,6 +9,7 @@ use lru::LruCache;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use rustc_hash::FxHasher;
+use tilefold::cuda::cudarc::driver::sys;
 use tilefold::cuda::{CudaPlan, DeviceMemory, Stream};
 use tilefold::{Backend, CudaBackend, DType, Error, Result, Role, Stage, Tensors};
 
@@ -48,7 +49,7 @@ impl Card {
         if let Some(&card) = cards.get(&ordinal) {
             return Ok(card);
         }
-        let card = match CudaBackend::new(ordinal) {
+        let card = match open(ordinal) {
             Err(Error::Unsupported(_)) => None,
             backend => {
                 let plans = Mutex::new(LruCache::with_hasher(MOST_PLANS, Default::default()));
@@ -121,6 +122,18 @@ impl Card {
         }
         Ok(results)
     }
+}
+
+/// Opening a device allocates, which a graph that is being captured forbids unless the thread says that it is no part of it.
+fn open(ordinal: usize) -> Result<CudaBackend> {
+    CudaBackend::count()?;
+    let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+    // SAFETY: the driver is there, and the second exchange undoes the first.
+    let mut exchange = || _ = unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
+    exchange();
+    let backend = CudaBackend::new(ordinal);
+    exchange();
+    backend
 }
 
 /// A workspace that holds a plan's checked lengths and divided work.

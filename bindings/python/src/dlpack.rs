@@ -124,8 +124,12 @@ impl Torch {
             let missing = || PyImportError::new_err("tilefold needs PyTorch 2.11 or later, with DLPack 1");
             let capsule = tensor.getattr("__dlpack_c_exchange_api__").map_err(|_| missing())?;
             let table = capsule.cast::<PyCapsule>()?.pointer_checked(Some(c"dlpack_exchange_api"))?.cast::<Table>();
-            // SAFETY: every version of the table starts with its number, and it lives as long as the process.
-            let table = unsafe { (table.cast::<u32>().read() == 1).then(|| table.as_ref()) }.ok_or_else(missing)?;
+            // SAFETY: every version of the table starts with its major number.
+            if unsafe { table.cast::<u32>().read() } != 1 {
+                return Err(missing());
+            }
+            // SAFETY: that version has this layout, and the table lives as long as the process.
+            let table = unsafe { table.as_ref() };
             Ok(Torch { table, plain: [tensor.unbind(), parameter.unbind()] })
         })
     }
@@ -152,10 +156,8 @@ impl Torch {
             return Err(Error::invalid(name, format!("{axes} axes"), "at most 4").into());
         }
         // SAFETY: PyTorch gives a length and a stride for each axis, which stay put while the thread is attached.
-        let copy =
-            |from: *const i64| std::array::from_fn(|n| if n < axes { (unsafe { *from.add(n) }) as usize } else { 0 });
-        let geometry =
-            Geometry { dtype: raw.element.dtype(), axes, shape: copy(raw.shape), strides: copy(raw.strides) };
+        let [shape, strides] = [raw.shape, raw.strides].map(|from| unsafe { copy_axes(from, axes) });
+        let geometry = Geometry { dtype: raw.element.dtype(), axes, shape, strides };
         let is_seed = raw.element == Element::I64 && axes == 0;
         Ok(Description { address: raw.address(), place: raw.place, geometry, is_seed })
     }
@@ -181,6 +183,13 @@ impl Torch {
         unsafe { (self.table.allocate)(&mut Raw::bytes(place, &length), &mut managed, (&raw mut why).cast(), report) };
         NonNull::new(managed).map(Allocation).ok_or(Error::OutOfMemory(why))
     }
+}
+
+/// # Safety
+/// There must be `axes` numbers to read.
+unsafe fn copy_axes(from: *const i64, axes: usize) -> [usize; MOST_AXES] {
+    // SAFETY: the caller vouches for these.
+    std::array::from_fn(|n| if n < axes { unsafe { *from.add(n) as usize } } else { 0 })
 }
 
 /// A tensor's dtype, shape and strides, in a form that is quick to compare.

@@ -1,5 +1,7 @@
 """Streams, graphs, memory and the compiler of PyTorch on CUDA."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -56,6 +58,19 @@ def test_a_captured_step_stays_right_as_lengths_grow(rand, ints):
             assert_close(out, reference.cached(q, *caches, lengths + 1, table))
 
 
+def test_the_first_call_of_a_process_can_be_captured(device):
+    program = """
+import torch, tilefold
+x, graph = torch.zeros(1, 64, 2, 32, device="cuda").half(), torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    out = tilefold.attention(x, x, x)
+x.fill_(2)
+graph.replay()
+assert out.eq(2).all()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_each_replay_of_a_training_graph_drops_anew(device):
     eye = torch.eye(32, device=device).bfloat16()[None, :, None].repeat(2, 1, 4, 1)
     v, zero, outs = eye.clone().requires_grad_(), eye * 0, []
@@ -76,6 +91,18 @@ def test_nothing_is_copied_and_the_workspace_is_pytorchs(rand):
     out = tilefold.attention(q, k, v)
     assert torch.cuda.memory_allocated() - before == out.nbytes
     assert out.nbytes < torch.cuda.max_memory_allocated() - before < k.nbytes / 16
+
+
+def test_a_workspace_that_does_not_fit_raises_pytorchs_error(rand):
+    q, k = rand(1, 1024, 32, 32), rand(1, 1 << 14, 32, 32)
+    torch.cuda.empty_cache()
+    room = torch.cuda.memory_reserved() + (40 << 20)
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        with pytest.raises(torch.OutOfMemoryError, match="out of device memory"):
+            tilefold.attention(q, k, k, num_splits=32)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 def test_a_call_never_waits_for_the_gpu(qkv, ints):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._attention import Keywords, attention
+from .._native import Schedule
 from ._mask import USE_ANOTHER, Mask, boundaries_of, require
 
 # Keywords by which some models change what attention computes. Models pass on many others that mean nothing here.
@@ -71,6 +72,8 @@ def attention_forward(
     if mask.span is not None and not trains and mask.boundaries is None and cu_seq_lens_q is None:
         first, stop = mask.span[0].to(q.device), mask.span[1].to(q.device)
         cache: Keywords = {"k_cache": k, "v_cache": v, "cache_leftpad": first, "cache_seqlens": stop}
+        if not torch.compiler.is_compiling():
+            cache["schedule"] = mask.memo.setdefault((), Schedule())
         return attention(q, **(cache | scores)), None
 
     given = (position_ids, cu_seq_lens_q, cu_seq_lens_k)
