@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 
 import pytest
 import torch
@@ -8,6 +9,12 @@ def require_cuda():
     if not torch.cuda.is_available():
         assert "mma" not in os.environ.get("TILEFOLD_REQUIRE", ""), "CUDA is required"
         pytest.skip("there is no CUDA device")
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", []))
+    for reason, count in reasons.items():
+        terminalreporter.write_line(f"{reason} ({count} tests)")
 
 
 @pytest.fixture(autouse=True)
