@@ -3,8 +3,8 @@
     tilefold bench --json > native.jsonl
     python examples/bench.py ../../cli/data/workloads.json --against native.jsonl
 
-"GPU" and "host" are microseconds a call. For paged workloads they are with a `Schedule` that an earlier layer has
-prepared, which is what the command times. "Alone" is for a call that also prepares.
+"GPU" and "host" are microseconds a call. For paged and packed inference they are with a `Schedule` that an earlier
+layer has prepared, which is what the command times. "Alone" is for a call that also prepares.
 """
 
 import argparse
@@ -82,16 +82,17 @@ def train_step(dout: torch.Tensor, **arguments: Any) -> object:
 
 
 def measure(workload: Workload) -> list[float]:
-    """GPU and host time, and for a paged workload the same alone."""
+    """GPU and host time, and where layers can share a schedule, the same alone."""
     shapes, rest = describe(workload)
-    trains, paged = workload.get("backward", False), "k_cache" in shapes
+    trains = workload.get("backward", False)
+    shares = not trains and ("k_cache" in shapes or "cu_seqlens_q" in rest)
     size = 2 * sum(torch.Size(shape).numel() for shape in (shapes["q"], *shapes.values()))
     rand = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
     count = min(int(-(-COLD_BYTES // size)), MOST_COPIES)
     copies = [{name: rand(shape, requires_grad=trains) for name, shape in shapes.items()} for _ in range(count)]
     function: Callable[..., object] = partial(train_step, rand(shapes["q"])) if trains else tilefold.attention
     figures = []
-    for schedule in (tilefold.Schedule(), None) if paged else (None,):
+    for schedule in (tilefold.Schedule(), None) if shares else (None,):
         calls = [partial(function, **copy, **rest, schedule=schedule) for copy in copies]
         calls[0]()
         gpu = gpu_microseconds(calls)

@@ -56,7 +56,7 @@ macro_rules! settings {
     };
 }
 
-// `_attention.py` builds the tuple.
+// `attention` and `flash_attn_with_kvcache` build the tuple.
 settings! {
     scale: Option<Float> = "float?",
     causal: Flag = "bool",

@@ -123,6 +123,15 @@ def test_kvcache_takes_one_length_or_none_and_a_larger_cache(rand, lengths):
         tilefold.flash_attn_with_kvcache(q, *caches, *caches[:, :2, :1])
 
 
+def test_kvcache_takes_pages_slopes_and_splits(rand, ints, slopes):
+    q, caches, table, lengths = rand(2, 1, 4, 32), rand(2, 8, 16, 2, 32), ints([5, 1], [2, 7]), ints(17, 32)
+    where = {"cache_seqlens": lengths, "block_table": table}
+    out = tilefold.flash_attn_with_kvcache(q, *caches, alibi_slopes=slopes, num_splits=2, **where)
+    assert_close(out, reference.cached(q, *caches, lengths, table, alibi_slopes=slopes))
+    with pytest.raises(ValueError, match="`num_splits`"):
+        tilefold.flash_attn_with_kvcache(q, *caches, num_splits=-2, **where)
+
+
 def test_version_3_dense_and_fused(rand):
     fused = rand(2, 24, 8, 32)
     q, k, v = fused.split([4, 2, 2], 2)

@@ -3,12 +3,10 @@
 from typing import TYPE_CHECKING, Literal, TypedDict, overload
 
 import torch
-from torch import Tensor, is_grad_enabled
-from torch._C import _is_any_autocast_enabled
+from torch import Tensor
 
 from ._native import Schedule
-from ._operation import is_eager
-from ._ops import ATTEND, attend
+from ._forward import attend
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -164,9 +162,6 @@ def attention(
         TypeError: A tensor's dtype or an option's type is wrong. That includes float32 on CUDA outside autocast.
         ValueError: Anything else is wrong or past a limit. Nothing has been written.
     """
-    if _is_any_autocast_enabled() and isinstance(q, Tensor) and _autocasts(q.device.type):
-        dtype = k_cache.dtype if isinstance(k_cache, Tensor) else torch.get_autocast_dtype(q.device.type)
-        q, k, v = _cast(q, dtype), k if k is None else _cast(k, dtype), v if v is None else _cast(v, dtype)
     if alignment not in _TOP_LEFT:
         raise ValueError(f'`alignment`: found {alignment!r}, expected "bottom_right" or "top_left"')
     try:
@@ -186,20 +181,7 @@ def attention(
         num_splits, kernels, tile,
     )
     # fmt: on
-    results = ATTEND.native.shortcut(tensors, options, is_grad_enabled(), return_lse, schedule) if is_eager() else None
-    if results is None:
-        results = attend(tensors, options, k_cache is not None and k is not None, schedule)
-    return (results[0], results[1]) if return_lse else results[0]
-
-
-def _autocasts(device_type: str) -> bool:
-    return device_type != "meta" and torch.is_autocast_enabled(device_type)
-
-
-def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Leaves what autocast would leave for the library to refuse."""
-    eligible = isinstance(tensor, Tensor) and tensor.dtype in (torch.float32, torch.float16, torch.bfloat16)
-    return tensor.to(dtype) if eligible and tensor.dtype != dtype else tensor
+    return attend(tensors, options, return_lse, schedule)
 
 
 def _seed(seed: int | None, device: torch.device) -> Tensor:

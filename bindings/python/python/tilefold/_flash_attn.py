@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ._attention import Keywords, Window, attention
+from ._forward import attend
 
 
 def split(name: str, tensor: Tensor, parts: int) -> tuple[Tensor, ...]:
@@ -37,13 +38,14 @@ def whole_cache(
     return torch.full((batch,), max(-1, min(lengths, 2**31 - 1)), dtype=torch.int32, device=q.device)
 
 
-def first_rows(cache: Tensor, lengths: Tensor) -> Tensor:
+def first_rows(k_cache: Tensor, v_cache: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
     """flash-attn lets a batch use the first rows of a larger unpaged cache."""
-    larger = isinstance(cache, Tensor) and cache.ndim == 4 and lengths.ndim == 1 and cache.shape[0] > lengths.shape[0]
-    return cache[: lengths.shape[0]] if larger else cache
+    batch = lengths.numel()
+    larger = isinstance(k_cache, Tensor) and k_cache.ndim == 4 and k_cache.size(0) > batch
+    return (k_cache[:batch], v_cache[:batch]) if larger else (k_cache, v_cache)
 
 
-def _attend(
+def _with_tail(
     qkv: tuple[Tensor | None, ...],
     where: Keywords,
     dropout_p: float,
@@ -102,7 +104,7 @@ def flash_attn_func(
     It returns `out`, or `(out, lse, an empty tensor)` with `return_attn_probs`, which dropout does not allow.
     """
     tail = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
-    return _attend((q, k, v), {}, *tail)
+    return _with_tail((q, k, v), {}, *tail)
 
 
 def flash_attn_kvpacked_func(
@@ -119,7 +121,7 @@ def flash_attn_kvpacked_func(
 ) -> Any:
     """`flash_attn_func` with `k` and `v` in one tensor, [B, Sk, 2, Hkv, D]."""
     tail = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
-    return _attend((q, *split("kv", kv, 2)), {}, *tail)
+    return _with_tail((q, *split("kv", kv, 2)), {}, *tail)
 
 
 def flash_attn_qkvpacked_func(
@@ -135,7 +137,7 @@ def flash_attn_qkvpacked_func(
 ) -> Any:
     """`flash_attn_func` with `q`, `k` and `v` in one tensor, [B, S, 3, H, D]."""
     tail = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
-    return _attend(split("qkv", qkv, 3), {}, *tail)
+    return _with_tail(split("qkv", qkv, 3), {}, *tail)
 
 
 def flash_attn_varlen_func(
@@ -163,9 +165,9 @@ def flash_attn_varlen_func(
     tail = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     where = packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     if block_table is None:
-        return _attend((q, k, v), where, *tail)
+        return _with_tail((q, k, v), where, *tail)
     where |= {"cu_seqlens_k": None, "cache_seqlens": torch.diff(cu_seqlens_k)}
-    return _attend((q,), where | {"k_cache": k, "v_cache": v, "block_table": block_table}, *tail)
+    return _with_tail((q,), where | {"k_cache": k, "v_cache": v, "block_table": block_table}, *tail)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -186,7 +188,7 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func` with `k` and `v` in one tensor, [Tk, 2, Hkv, D]."""
     tail = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
-    return _attend((q, *split("kv", kv, 2)), packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), *tail)
+    return _with_tail((q, *split("kv", kv, 2)), packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), *tail)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -204,7 +206,7 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func` with `q`, `k` and `v` in one tensor, [T, 3, H, D]."""
     tail = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
-    return _attend(split("qkv", qkv, 3), packed(cu_seqlens, cu_seqlens, max_seqlen, max_seqlen), *tail)
+    return _with_tail(split("qkv", qkv, 3), packed(cu_seqlens, cu_seqlens, max_seqlen, max_seqlen), *tail)
 
 
 def flash_attn_with_kvcache(
@@ -235,25 +237,18 @@ def flash_attn_with_kvcache(
     if not isinstance(cache_seqlens, Tensor):
         cache_seqlens = whole_cache(q, k, k_cache, block_table, None, cache_seqlens)
     if block_table is None and cache_batch_idx is None:
-        k_cache, v_cache = first_rows(k_cache, cache_seqlens), first_rows(v_cache, cache_seqlens)
-    return attention(
-        q,
-        k,
-        v,
-        scale=softmax_scale,
-        causal=causal,
-        window_size=window_size,
-        softcap=softcap,
-        alibi_slopes=alibi_slopes,
-        k_cache=k_cache,
-        v_cache=v_cache,
-        cache_seqlens=cache_seqlens,
-        block_table=block_table,
-        cache_batch_idx=cache_batch_idx,
-        cache_leftpad=cache_leftpad,
-        rotary_cos=rotary_cos,
-        rotary_sin=rotary_sin,
-        rotary_interleaved=rotary_interleaved,
-        num_splits=num_splits,
-        return_lse=return_softmax_lse,
+        k_cache, v_cache = first_rows(k_cache, v_cache, cache_seqlens)
+    # This is the call of a decoding loop, and `attention`'s keywords would take as long as a kernel launch.
+    left, right = window_size
+    # fmt: off
+    tensors = (
+        q, k, v, None, alibi_slopes, None, None, None, k_cache, v_cache,
+        cache_seqlens, block_table, cache_batch_idx, cache_leftpad, rotary_cos, rotary_sin,
     )
+    options = (
+        softmax_scale, causal, False, left, right, softcap, 0.0, 0, 0, 0,
+        rotary_interleaved, False, False, False, False, None, None,
+        num_splits, None, None,
+    )
+    # fmt: on
+    return attend(tensors, options, return_softmax_lse, None)

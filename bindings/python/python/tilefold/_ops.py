@@ -5,10 +5,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ._native import Schedule
-from ._operation import Operation, Tensors
+from ._operation import Operation
 
-# `attention` passes its tensors in this order.
+# `attention` and `flash_attn_with_kvcache` pass their tensors in this order.
 _FORWARD = (
     *("q", "k", "v", "sinks", "alibi_slopes", "seed", "cu_seqlens_q", "cu_seqlens_k", "k_cache", "v_cache"),
     *("cache_seqlens", "block_table", "cache_batch_idx", "cache_leftpad", "rotary_cos", "rotary_sin"),
@@ -45,13 +44,13 @@ COPY_PAGES = Operation(
 )
 
 
-def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*inputs[: len(_FORWARD)], *output)
     ctx.options = dict(zip(ATTEND.arguments[len(_FORWARD) :], inputs[len(_FORWARD) :], strict=True))
 
 
-def _differentiate_attention(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+def differentiate_attention(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
     if ctx.needs_input_grad[_FORWARD.index("alibi_slopes")]:
         raise ValueError("`alibi_slopes` has no gradient; detach it")
     q, *inputs, out, lse = ctx.saved_tensors
@@ -83,42 +82,6 @@ def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> NoReturn:
     raise ValueError("tilefold has no second derivative")
 
 
-torch.library.register_autograd(ATTEND.op, _differentiate_attention, setup_context=_save_attention)
+torch.library.register_autograd(ATTEND.op, differentiate_attention, setup_context=save_attention)
 torch.library.register_autograd(MERGE.op, _differentiate_merge, setup_context=_save_merge)
 torch.library.register_autograd(BACKWARD.op, _refuse_second_derivative)
-
-
-class _Attend(torch.autograd.Function):
-    """`ATTEND` and its gradient without the dispatcher, which costs the host more than a small layer's kernels."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Any:
-        results = ATTEND(inputs[:-1], inputs[-1])
-        _save_attention(ctx, inputs[:-1] + inputs[-1], results)
-        return results
-
-    backward = staticmethod(_differentiate_attention)
-
-
-class _WithoutGradient(torch.autograd.Function):
-    """Ties a result to inputs whose gradient cannot be had, so that asking for it is an error and not a zero."""
-
-    @staticmethod
-    def forward(ctx: Any, result: Tensor, *inputs: Tensor) -> Tensor:
-        return result.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
-        raise ValueError("`k_cache`: found a KV cache, expected dense or packed keys in a backward pass")
-
-
-def attend(tensors: Tensors, options: tuple[object, ...], appends: bool, schedule: Schedule | None) -> Any:
-    """The `(out, lse)` of a call that could not go straight to the extension."""
-    learned = [x for x in tensors if isinstance(x, Tensor) and x.requires_grad] if torch.is_grad_enabled() else []
-    if appends:
-        with torch.no_grad():
-            results = APPEND(tensors, options, schedule)
-        return [_WithoutGradient.apply(result, *learned) for result in results] if learned else results
-    if learned and not torch.compiler.is_compiling():
-        return _Attend.apply(*tensors, options)
-    return ATTEND(tensors, options, schedule)

@@ -205,7 +205,7 @@ def flash_attn_with_kvcache(
     if not isinstance(cache_seqlens, Tensor):
         cache_seqlens = whole_cache(q, k, k_cache, page_table, cu_seqlens_q, cache_seqlens)
     if page_table is None and cache_batch_idx is None:
-        k_cache, v_cache = first_rows(k_cache, cache_seqlens), first_rows(v_cache, cache_seqlens)
+        k_cache, v_cache = first_rows(k_cache, v_cache, cache_seqlens)
     return attention(
         q,
         k,

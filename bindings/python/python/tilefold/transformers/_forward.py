@@ -67,13 +67,12 @@ def attention_forward(
         "sinks": s_aux,
         "dropout_p": dropout,
         "deterministic": bool(deterministic),
+        "schedule": None if torch.compiler.is_compiling() else mask.memo.setdefault((), Schedule()),
     }
     trains = dropout or torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, s_aux))
     if mask.span is not None and not trains and mask.boundaries is None and cu_seq_lens_q is None:
         first, stop = mask.span[0].to(q.device), mask.span[1].to(q.device)
         cache: Keywords = {"k_cache": k, "v_cache": v, "cache_leftpad": first, "cache_seqlens": stop}
-        if not torch.compiler.is_compiling():
-            cache["schedule"] = mask.memo.setdefault((), Schedule())
         return attention(q, **(cache | scores)), None
 
     given = (position_ids, cu_seq_lens_q, cu_seq_lens_k)
