@@ -117,6 +117,6 @@ fn identify(key: &Key, architecture: u32) -> (String, String) {
 
 fn compile(source: &str, architecture: u32) -> Result<Vec<u8>> {
     Nvrtc::get()?
-        .compile(source, FILES, &flags(architecture))
+        .compile(source, &flags(architecture))
         .map_err(|why| Error::Device(format!("NVRTC cannot compile for sm_{architecture}: {why}")))
 }

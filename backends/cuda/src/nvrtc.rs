@@ -8,6 +8,8 @@ use cudarc::nvrtc::sys::nvrtcProgram as Program;
 use libloading::Library;
 use tilefold_core::{Error, Result};
 
+use crate::source::FILES;
+
 const NO_NVRTC: &str = "NVRTC, which compiles the CUDA kernels, was not found. Install the CUDA toolkit 12 or 13, or run \
     `pip install nvidia-cuda-nvrtc` and put that package's lib folder on the library path (LD_LIBRARY_PATH, or PATH on \
     Windows). A cache filled by `tilefold precompile` also works";
@@ -56,10 +58,10 @@ impl Nvrtc {
         Ok(LOADED.get_or_init(|| nvrtc))
     }
 
-    /// The cubin of `source`, which may include `files`, or else the compiler's log.
-    pub fn compile(&self, source: &str, files: &[(&str, &str)], flags: &[String]) -> Result<Vec<u8>, String> {
+    /// The cubin of `source`, which may include [`FILES`], or else the compiler's log.
+    pub fn compile(&self, source: &str, flags: &[String]) -> Result<Vec<u8>, String> {
         let text = |text: &str| CString::new(text).expect("kernel text has no NUL");
-        let (names, files): (Vec<_>, Vec<_>) = files.iter().map(|(name, file)| (text(name), text(file))).unzip();
+        let (names, files): (Vec<_>, Vec<_>) = FILES.iter().map(|(name, file)| (text(name), text(file))).unzip();
         let (source, flags) = (text(source), flags.iter().map(|flag| text(flag)).collect());
         let [names, files, flags] =
             [&names, &files, &flags].map(|texts| texts.iter().map(|text| text.as_ptr()).collect::<Vec<_>>());
