@@ -84,6 +84,12 @@ def test_each_replay_of_a_training_graph_drops_anew(device):
     assert torch.equal(outs[0], outs[2]) and not torch.equal(outs[0], outs[1])
 
 
+def test_the_fastest_kernels_read_the_seed_as_mma_does(rand):
+    inputs = [rand(4, 2048, 8, 64, grad=True) for _ in range(3)]
+    fastest, plain = (tilefold.attention(*inputs, dropout_p=0.5, seed=9, kernels=name) for name in (None, "mma"))
+    assert_close(fastest, plain, inputs)
+
+
 def test_nothing_is_copied_and_the_workspace_is_pytorchs(rand):
     q, (k, v) = rand(1, 8, 1, 32).transpose(1, 2), rand(2, 1, 2, 1 << 18, 32).transpose(2, 3)
     before = torch.cuda.memory_allocated()

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Literal, TypedDict, overload
 import torch
 from torch import Tensor
 
-from ._native import Schedule
 from ._forward import attend
+from ._native import Schedule
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
