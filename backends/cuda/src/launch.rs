@@ -155,7 +155,7 @@ impl View {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Arguments {
     blocks: u32,
-    params: Params,
+    pub params: Params,
     pub views: [View; MOST_OPERANDS],
     operands: usize,
     /// Which view each of [`STREAMED`] is, unless it is empty, and the elements of its rows.
