@@ -52,6 +52,11 @@ fn mma_matches_the_reference() {
 }
 
 #[test]
+fn hopper_matches_the_reference() {
+    conforms(Family::Hopper);
+}
+
+#[test]
 fn the_reference_device_matches_the_stored_answers() {
     assert_passes(&Subject::all_of(Device::reference(), "")[0], &only(&["stored/", "masks/", "merging", "by-slot"]));
 }

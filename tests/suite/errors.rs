@@ -127,7 +127,7 @@ fn misuse_of_a_device_is_refused_and_writes_nothing() {
             |tensors: Tensors<_>, options| device.run(Operation::Forward, &tensors, &options).unwrap_err().to_string();
         assert!(refusal(Tensors::qkv(&x, &foreign, &x), options).contains("`k`: found a tensor of another device"));
         assert!(refusal(Tensors::qkv(&x, &x, &x).with(Out, &x), options).starts_with("`out`: found the "));
-        let other = if subject.family == Family::Mma { Family::Core } else { Family::Mma };
+        let other = if subject.family.is_cuda() { Family::Core } else { Family::Mma };
         assert!(
             refusal(Tensors::qkv(&x, &x, &x), Options { kernels: Some(other), ..options })
                 .contains(&format!("not `{other}`"))

@@ -4,6 +4,7 @@ mod conformance;
 mod cuda;
 mod errors;
 mod gradients;
+mod hopper;
 mod large;
 mod pages;
 mod sampling;

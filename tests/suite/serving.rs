@@ -56,8 +56,12 @@ fn assert_mean_of(keys: i32, out: &[f32]) {
 
 #[test]
 fn a_captured_graph_follows_the_lengths() {
-    let Some(subject) = subjects::of(Family::Mma) else { return };
-    let case = ramp().with(CacheSeqlens, indices([128]));
+    [Family::Mma, Family::Hopper].into_iter().filter_map(subjects::of).for_each(assert_graph_follows_the_lengths);
+}
+
+fn assert_graph_follows_the_lengths(subject: &Subject) {
+    let mut case = ramp().with(CacheSeqlens, indices([128]));
+    case.options.kernels = Some(subject.family);
     let plan = subject.device.plan(&case.problem().unwrap()).unwrap();
     let tensors = plan.complete(&subject.device.upload_all(&case.tensors).unwrap().as_ref()).unwrap();
     let calls = [(&plan, tensors.as_ref())];
@@ -66,6 +70,24 @@ fn a_captured_graph_follows_the_lengths() {
         tensors.get(CacheSeqlens).unwrap().write(&[keys]).unwrap();
         graph.replay().unwrap();
         assert_mean_of(keys, &subject.alone(|| tensors.get(Out).unwrap().to_vec()).unwrap());
+    }
+}
+
+#[test]
+fn a_plan_that_runs_again_and_again_follows_each_calls_tensors() {
+    for subject in subjects::all() {
+        let case = |keys: i32| {
+            let case = ramp().with(CacheSeqlens, indices([keys.into()]));
+            Case { options: Options { kernels: Some(subject.family), ..case.options }, ..case }
+        };
+        let plan = subject.device.plan(&case(2).problem().unwrap()).unwrap();
+        let lengths = [900, 17, 4096, 128, 2000, 33];
+        let calls = lengths
+            .map(|keys| plan.complete(&subject.device.upload_all(&case(keys).tensors).unwrap().as_ref()).unwrap());
+        calls.iter().for_each(|tensors| plan.run(Stage::All, &tensors.as_ref()).unwrap());
+        for (keys, tensors) in lengths.into_iter().zip(&calls) {
+            assert_mean_of(keys, &subject.alone(|| tensors.get(Out).unwrap().to_vec()).unwrap());
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! The devices under test. `TILEFOLD_REQUIRE=core,matrix,mma` makes a missing family a failure instead of a skip.
+//! The devices under test. `TILEFOLD_REQUIRE=core,matrix,mma,hopper` makes a missing family a failure instead of a skip.
 
 use std::io::Write;
 use std::sync::LazyLock;
@@ -46,7 +46,7 @@ pub fn all() -> &'static [Subject] {
         let devices = [wgpu_device(|_| {}, |_| {}), Device::cuda(0).ok()];
         devices.into_iter().flatten().flat_map(|device| Subject::all_of(device, "")).collect()
     });
-    for family in [Family::Core, Family::Matrix, Family::Mma] {
+    for family in Family::ON_GPUS {
         assert!(
             ALL.iter().any(|subject| subject.family == family) || !is_required(&family.to_string()),
             "`{family}` is required"

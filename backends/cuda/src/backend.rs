@@ -7,6 +7,7 @@ use cudarc::driver::result;
 use tilefold_core::plan::{Launch, Program, Source};
 use tilefold_core::{Backend, Choice, Error, Family, Problem, Result, Stage, Status, Tensors};
 
+use crate::chain::Chain;
 use crate::driver::{self, Context};
 use crate::launch::{Arguments, Function};
 use crate::source::Key;
@@ -34,6 +35,8 @@ pub struct CudaPlan {
     context: Arc<Context>,
     problem: Problem,
     program: Program<Step>,
+    /// One for each [`Stage`].
+    chains: [Mutex<Chain>; 3],
 }
 
 #[derive(Debug)]
@@ -137,7 +140,7 @@ impl Backend for CudaBackend {
 
     fn plan(&self, problem: &Problem) -> Result<CudaPlan> {
         let program = self.gpu.program(problem)?.compile(|launch| self.step(launch))?;
-        Ok(CudaPlan { context: self.context.clone(), problem: problem.clone(), program })
+        Ok(CudaPlan { context: self.context.clone(), problem: problem.clone(), program, chains: Default::default() })
     }
 
     fn enqueue(
@@ -185,23 +188,31 @@ impl CudaBackend {
         // A plan assumes aligned memory. Other memory gets the kernels that move single elements.
         let unaligned = |step: &Step| self.function(step.key.unaligned());
         let replacements = if aligned { Vec::new() } else { steps.iter().map(unaligned).collect::<Result<_>>()? };
-        self.context.run(|| {
-            steps.iter().enumerate().try_for_each(|(n, step)| {
-                let mut arguments = step.arguments;
-                if let Some(seed) = seed {
-                    arguments.params.read_seed_at(seed.address);
-                }
-                for &(place, source) in &step.sources {
-                    arguments.views[place].data += match source {
-                        Source::Tensor(role) => tensors.get(role).map_or(0, |memory| memory.address),
-                        Source::Workspace => workspace,
-                        Source::Status => self.status.memory().address,
-                    };
-                }
-                let function = replacements.get(n).unwrap_or(&step.function);
-                // SAFETY: every tensor and the workspace were just checked to be as large as the plan needs.
-                unsafe { function.launch(&mut arguments, self.gpu.architecture >= 90, stream) }
-            })
+        let kernels = steps.iter().enumerate().map(|(n, step)| {
+            let mut arguments = step.arguments;
+            if let Some(seed) = seed {
+                arguments.params.read_seed_at(seed.address);
+            }
+            for &(place, source) in &step.sources {
+                arguments.views[place].data += match source {
+                    Source::Tensor(role) => tensors.get(role).map_or(0, |memory| memory.address),
+                    Source::Workspace => workspace,
+                    Source::Status => self.status.memory().address,
+                };
+            }
+            (&**replacements.get(n).unwrap_or(&step.function), arguments)
+        });
+        let chain = (aligned && steps.len() > 1).then(|| plan.chains[stage as usize].try_lock().ok()).flatten();
+        // SAFETY: every tensor and the workspace were just checked to be as large as the plan needs.
+        self.context.run(|| unsafe {
+            if let Some(mut chain) = chain
+                && chain.launch(&self.context, kernels.clone(), stream)?
+            {
+                return Ok(());
+            }
+            kernels
+                .clone()
+                .try_for_each(|(function, arguments)| function.launch(arguments, self.gpu.architecture >= 90, stream))
         })
     }
 }

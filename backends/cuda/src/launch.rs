@@ -1,6 +1,7 @@
 //! Loading a kernel, and launching it.
 
 use std::ffi::c_void;
+use std::ptr;
 use std::sync::Arc;
 
 use cudarc::driver::{DriverError, result, sys};
@@ -45,11 +46,13 @@ impl Function {
         })
     }
 
-    /// Launches in the current context. With `overlap`, the kernel starts up while the one before it still runs.
-    ///
-    /// # Safety
-    /// The views must cover what the launch that `arguments` came from touches.
-    pub unsafe fn launch(&self, arguments: &mut Arguments, overlap: bool, stream: Stream) -> Result<(), DriverError> {
+    /// Calls `consume` with a launch's description, whose pointers are good until it returns. Every kernel takes the
+    /// params, then one view for each of its operands, and at most the tensor maps after those.
+    pub fn describe(
+        &self,
+        mut arguments: Arguments,
+        consume: impl FnOnce(&sys::CUDA_KERNEL_NODE_PARAMS) -> sys::CUresult,
+    ) -> Result<(), DriverError> {
         let mut pointers = [(&raw mut arguments.params).cast::<c_void>(); 1 + MOST_OPERANDS + STREAMED.len()];
         pointers[1..]
             .iter_mut()
@@ -64,6 +67,28 @@ impl Function {
             }
             *pointer = (&raw mut *map).cast();
         }
+        consume(&sys::CUDA_KERNEL_NODE_PARAMS {
+            func: self.handle,
+            gridDimX: arguments.blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: self.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: self.shared_bytes,
+            kernelParams: pointers.as_mut_ptr(),
+            extra: ptr::null_mut(),
+            kern: ptr::null_mut(),
+            ctx: ptr::null_mut(),
+        })
+        .result()
+    }
+
+    /// Launches in the current context. With `overlap`, the kernel starts up while the one before it still runs.
+    ///
+    /// # Safety
+    /// The views must cover what the launch that `arguments` came from touches.
+    pub unsafe fn launch(&self, arguments: Arguments, overlap: bool, stream: Stream) -> Result<(), DriverError> {
         // SAFETY: zero is a valid value of the plain C union.
         let mut value: sys::CUlaunchAttributeValue = unsafe { std::mem::zeroed() };
         value.programmaticStreamSerializationAllowed = 1;
@@ -81,9 +106,10 @@ impl Function {
             attrs: &mut attribute,
             numAttrs: overlap.into(),
         };
-        // SAFETY: every kernel takes the params and then one view for each of its operands, in this order, and
-        // at most the maps after those.
-        unsafe { sys::cuLaunchKernelEx(&config, self.handle, pointers.as_mut_ptr(), std::ptr::null_mut()) }.result()
+        // SAFETY: the description lists the kernel's own arguments, and the caller vouches for the memory.
+        self.describe(arguments, |kernel| unsafe {
+            sys::cuLaunchKernelEx(&config, self.handle, kernel.kernelParams, ptr::null_mut())
+        })
     }
 }
 
@@ -97,7 +123,7 @@ impl Drop for Function {
 }
 
 /// `View` in `view.cuh`.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[repr(C)]
 pub(crate) struct View {
     /// The offset in bytes, until the memory's address is added to it.
@@ -152,7 +178,7 @@ impl View {
 }
 
 /// A launch's arguments.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Arguments {
     blocks: u32,
     pub params: Params,

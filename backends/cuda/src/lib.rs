@@ -4,6 +4,7 @@
 //! already holds the kernels.
 
 mod backend;
+mod chain;
 mod compiler;
 mod driver;
 mod launch;

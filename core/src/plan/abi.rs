@@ -125,6 +125,13 @@ shared_struct! {
     }
 }
 
+/// By their bits, since one member is NaN.
+impl PartialEq for Params {
+    fn eq(&self, other: &Self) -> bool {
+        bytemuck::bytes_of(self) == bytemuck::bytes_of(other)
+    }
+}
+
 impl Params {
     /// Has a kernel that can follow pointers read its dropout seed from the 8 bytes at `address`.
     pub fn read_seed_at(&mut self, address: u64) {

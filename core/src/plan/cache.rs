@@ -23,9 +23,20 @@ fn place(builder: &mut Builder, how: Placement, [from, to]: [View; 2], more: &[V
     builder.spread_rows(&Call { kernel: Kernel::Place(how), variant, views }, extent, quad_rows(variant.value_dim))
 }
 
-/// The rows of new keys or values.
-fn new_rows(builder: &Builder, role: Role) -> Result<View> {
-    Ok(View::rows(role, builder.problem.layouts().require(role)?, [Axis::Batch, Axis::Token], 1))
+/// Moves the new keys, rotated if there are `tables`, and the new values into their caches.
+fn place_new_tokens(builder: &mut Builder, how: Placement, more: &[View], tables: &[View]) -> Result<()> {
+    let [keys, values] = PAIRS.map(|(new, cache)| -> Result<_> {
+        let rows = View::rows(new, builder.problem.layouts().require(new)?, [Axis::Batch, Axis::Token], 1);
+        Ok([rows, builder.key_rows(cache)?])
+    });
+    let (keys, [from, to], tokens) = (keys?, values?, builder.params.new_tokens as u64);
+    // Where bindings have no limit, one launch takes both.
+    if builder.target.limits.binding_bytes == u64::MAX && keys[0].width == from.width {
+        let values = [from.named("values"), to.named("value_sink").written()];
+        return place(builder, how, keys, &[more, tables, &values].concat(), tokens);
+    }
+    place(builder, how, keys, &[more, tables].concat(), tokens)?;
+    place(builder, how, [from, to], more, tokens)
 }
 
 /// Appends the new tokens, and rotates the queries into `rotated` if there are rotary tables.
@@ -33,11 +44,7 @@ pub(super) fn append(builder: &mut Builder, schedule: &Schedule, rotated: Option
     let tables = builder.whole(&[Role::RotaryCos, Role::RotarySin]);
     let records = scratch("records", &schedule.records);
     let pages = scratch("pages", &schedule.pages);
-    for (new, cache) in PAIRS {
-        let more = [&[records.clone(), pages.clone()][..], if new == Role::K { &tables[..] } else { &[] }].concat();
-        let views = [new_rows(builder, new)?, builder.key_rows(cache)?];
-        place(builder, Placement::Append, views, &more, builder.params.new_tokens as u64)?;
-    }
+    place_new_tokens(builder, Placement::Append, &[records.clone(), pages], &tables)?;
     if let Some(rotated) = rotated {
         let views = [builder.query_rows(Role::Q)?, rotated];
         place(builder, Placement::Rotate, views, &[tables, vec![records]].concat(), builder.params.queries as u64)?;
@@ -47,11 +54,7 @@ pub(super) fn append(builder: &mut Builder, schedule: &Schedule, rotated: Option
 
 pub(super) fn write(builder: &mut Builder) -> Result<()> {
     let more = [builder.whole(&[Role::SlotMapping]).remove(0).named("pages"), status()];
-    for (new, cache) in PAIRS {
-        let views = [new_rows(builder, new)?, builder.key_rows(cache)?];
-        place(builder, Placement::Slots, views, &more, builder.params.new_tokens as u64)?;
-    }
-    Ok(())
+    place_new_tokens(builder, Placement::Slots, &more, &[])
 }
 
 /// Pages go through the workspace, so that the pair of a copy need not lie in one binding, and so that a page can be

@@ -85,7 +85,9 @@ impl Kernel {
             Kernel::Attend => &["q", "k", "v", "out", "lse", "alibi_slopes", "sinks", "workspace", "arrivals"],
             Kernel::Merge => &["out", "lse", "sinks", "workspace"],
             Kernel::Combine => &["out_a", "lse_a", "out_b", "lse_b", "out", "lse"],
-            Kernel::Place(_) => &["source", "sink", "rotary_cos", "rotary_sin", "records", "pages", "status"],
+            Kernel::Place(_) => {
+                &["source", "sink", "rotary_cos", "rotary_sin", "records", "pages", "status", "values", "value_sink"]
+            }
         }
     }
 }

@@ -1,15 +1,17 @@
-// Moves rows into or out of a cache, with rotary embedding where there are tables.
+// Moves rows into or out of a cache, with rotary embedding where there are tables. New keys may bring their
+// values along.
 #include "shared/rows.cuh"
 #include "shared/status.cuh"
 
 KERNEL(HELPER_THREADS)
 run(const Params p, const View source, const View sink, const View cos, const View sin, const View records,
-    const View pages, const View status) {
+    const View pages, const View status, const View values, const View value_sink) {
   await_stream();
   const Quad quad(p);
   if (!quad.live) return;
   const char* from = quad.in(source);
-  char* to = quad.in(sink);
+  // The batch and the token that the row goes to.
+  int2 to = {quad.batch, quad.token};
   int position = 0;
 
   if (PLACE_APPEND || PLACE_ROTATE) {
@@ -20,23 +22,24 @@ run(const Params p, const View source, const View sink, const View cos, const Vi
     position = record.cached + (PLACE_APPEND || p.rotary_advances ? quad.token - record.*start : 0);
     if (PLACE_APPEND && p.page_size) {
       const int page = pages.at(i64(record.sequence) * p.table_width + position / p.page_size);
-      to = sink.row(page, position % p.page_size, quad.head);
+      to = {page, position % p.page_size};
     } else if (PLACE_APPEND) {
-      to = sink.row(record.key_batch, position, quad.head);
+      to = {record.key_batch, position};
     }
   } else if (PLACE_SLOTS) {
     const int slot = pages.at(quad.token);
     if (slot == -1) return;
     if (u32(slot) / p.page_size >= p.pool || slot < 0) return report(status, IN_SLOT_MAPPING, quad.token);
-    to = sink.row(slot / p.page_size, slot % p.page_size, quad.head);
+    to = {slot / p.page_size, slot % p.page_size};
   } else {
     const int pair = quad.token / p.page_size, *copy = pages.row<int>(pair, 0, 0);
     if (max(u32(copy[0]), u32(copy[1])) >= p.pool) return report(status, IN_PAGE_COPIES, pair);
     if (PLACE_GATHER) from = source.row(copy[0], quad.token % p.page_size, quad.head);
-    else to = sink.row(copy[1], quad.token % p.page_size, quad.head);
+    else to = {copy[1], quad.token % p.page_size};
   }
 
   const float4 loaded = source.load4(from, quad.column, VALUE_DIM);
+  const float4 value = values ? values.load4(quad.in(values), quad.column, VALUE_DIM) : float4{};
   float x[] = {loaded.x, loaded.y, loaded.z, loaded.w};
   UNROLL for (int n = 0; n < 4; n++) {
     const int e = quad.column + n;
@@ -47,5 +50,6 @@ run(const Params p, const View source, const View sink, const View cos, const Vi
     const float turned = source.load(from, partner) * sin.load(sin.row(position, 0, 0), pair);
     x[n] = x[n] * cos.load(cos.row(position, 0, 0), pair) + (second ? turned : -turned);
   }
-  sink.store4(to, quad.column, VALUE_DIM, {x[0], x[1], x[2], x[3]});
+  sink.store4(sink.row(to.x, to.y, quad.head), quad.column, VALUE_DIM, {x[0], x[1], x[2], x[3]});
+  if (values) value_sink.store4(value_sink.row(to.x, to.y, quad.head), quad.column, VALUE_DIM, value);
 }

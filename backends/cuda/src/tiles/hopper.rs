@@ -69,10 +69,13 @@ pub(super) fn is_valid(job: Job, tile: Tile) -> bool {
         && buffers <= 4
 }
 
+pub(super) fn candidates(job: Job) -> &'static [(Tile, f64)] {
+    let table = if job.backward { BACKWARD_TABLE } else { TABLE };
+    table.iter().find(|(width, _)| job.head_dim.max(job.value_dim) <= *width).map_or(&[], |(_, tiles)| tiles)
+}
+
 /// The tile that is expected to finish a demand soonest.
 pub(super) fn choose(gpu: &Gpu, job: Job, demand: Demand) -> Option<Tile> {
-    let table = if job.backward { BACKWARD_TABLE } else { TABLE };
-    let (_, tiles) = table.iter().find(|(width, _)| job.head_dim.max(job.value_dim) <= *width)?;
     let time = |&(tile, speed): &(Tile, f64)| {
         let count = demand.units * demand.rows.div_ceil(tile.rows().into());
         let waves = count as f64 / f64::from(gpu.processors * tile.resident);
@@ -86,7 +89,7 @@ pub(super) fn choose(gpu: &Gpu, job: Job, demand: Demand) -> Option<Tile> {
         };
         waves * f64::from(tile.rows() * tile.resident) / speed + merging
     };
-    tiles.iter().min_by(|a, b| time(a).total_cmp(&time(b))).map(|(tile, _)| *tile)
+    candidates(job).iter().min_by(|a, b| time(a).total_cmp(&time(b))).map(|(tile, _)| *tile)
 }
 
 /// Whether this family is expected to beat `mma`, which starts sooner and streams long runs of keys better for few rows.
