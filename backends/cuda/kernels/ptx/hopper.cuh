@@ -13,7 +13,7 @@ DEVICE void await_phase(u32 barrier, u32 parity) {
                : "memory");
 }
 
-// One arrival for the whole warp. elect.sync will not do: in a warp that has diverged it can choose several lanes.
+// One arrival for the whole warp.
 DEVICE void arrive(u32 barrier) {
   __syncwarp();
   if (lane() == 0) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
@@ -62,7 +62,8 @@ DEVICE void meet_cluster() { asm volatile("barrier.cluster.arrive.aligned; barri
 DEVICE void arrive_at_first_block(u32 barrier) {
   __syncwarp();
   if (lane() != 0) return;
-  asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, 0; mbarrier.arrive.release.cluster.shared::cluster.b64 _, [at]; }"
+  asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, 0;"
+               "mbarrier.arrive.release.cluster.shared::cluster.b64 _, [at]; }"
                :: "r"(barrier) : "memory");
 }
 

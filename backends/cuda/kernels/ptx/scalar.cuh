@@ -19,7 +19,7 @@ DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 DEVICE int clamp(int x, int low, int high) { return min(max(x, low), high); }
 
 DEVICE int lane() { return threadIdx.x % 32; }
-// Tells the compiler that a warp's lanes agree.
+// Tells the compiler that a warp's lanes agree. The whole warp has to call it, and so `warp_index` too.
 DEVICE int uniform(int x) { return __shfl_sync(WHOLE_WARP, x, 0); }
 DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 

@@ -65,10 +65,10 @@ struct Block {
 
   DEVICE float unlift_gradient() const { return BF16 ? 1.f : fast_reciprocal(gain * (1 << LIFT)); }
 
-  // In deterministic mode, blocks add to the run of dQ that starts at `query` in the order of their keys. The item before
-  // this one got its block first, so it cannot be waiting for this one's place.
+  // In deterministic mode, blocks add to a tile of dQ in the order of their keys, by the counter of its `query`.
+  // The item before this one got its block first, so it cannot be waiting for this one's place.
   DEVICE void await_turn(Step step, int query) const {
-    if (item.index == 0 || query >= item.position + p.right) return;
+    if (item.index == 0 || step.tile * QUERIES >= item.position + p.right) return;
     while (load_acquire(&statistics[index(step, query)].turn) != item.index) {}
   }
 

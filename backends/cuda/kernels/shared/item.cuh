@@ -34,7 +34,8 @@ DEVICE void take_tile(const Params& p, Item& item, int t) {
   const int last = item.position + tokens_in(p, item.member + item.rows - 1);
   Interval keys = seen(p, by_any, item.position, last);
   // Whole tiles are quicker to copy, so the keys that only other rows see are taken along.
-  if (!keys.empty()) keys = {max(by_any.begin, int(keys.begin / tile * tile)), min(by_any.end, int((keys.end + tile - 1) / tile * tile))};
+  const int first = keys.begin / tile * tile, end = (keys.end + tile - 1) / tile * tile;
+  if (!keys.empty()) keys = {max(by_any.begin, first), min(by_any.end, end)};
   const Interval own = share(keys, tile, item.part, item.parts);
   item.key_begin = own.begin, item.key_end = own.end;
 }
@@ -89,3 +90,9 @@ struct Row {
     return tensor.row<T>(item.sequence, item.token + step, head);
   }
 };
+
+// The keys that some position from that of row `first` to that of row `last` sees.
+DEVICE Interval seen_by_rows(const Params& p, const Item& item, int first, int last) {
+  const Row from(p, item, first), to(p, item, last);
+  return seen(p, {item.key_begin, item.key_end}, item.position + from.step, item.position + to.step);
+}

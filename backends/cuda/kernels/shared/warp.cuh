@@ -14,10 +14,8 @@ struct Warp {
 
   DEVICE Row row(int r) const { return Row(p, *item, first_row + Output::row(r)); }
 
-  // The keys that some position from that of row `first` to that of row `last` sees.
   DEVICE Interval seen_between(int first, int last) const {
-    const Row from(p, *item, first_row + first), to(p, *item, first_row + last);
-    return seen(p, {item->key_begin, item->key_end}, item->position + from.step, item->position + to.step);
+    return seen_by_rows(p, *item, first_row + first, first_row + last);
   }
 
   // Turns products into scores, unless a scale is all that they need.
@@ -84,7 +82,8 @@ struct Warp {
     return state;
   }
 
-  // Writes the results, or the partial ones. The warp's own rows of the tile at `staging` are overwritten.
+  // Writes the results, with a partner's share if there is one, or the partial ones.
+  // The warp's own rows of the tile at `staging` are overwritten.
   DEVICE void write(const View& result, const View& lse, const View& sinks, const View& workspace, u32 staging) {
     const int rows = item->rows - first_row;
     if (rows <= 0) return;
@@ -97,7 +96,8 @@ struct Warp {
     const bool helped = PARTNERED && item->flags & HELPED;
     float theirs[LANE_ROWS] = {};
     UNROLL for (int r = 0; helped && r < LANE_ROWS; r++) {
-      const float2 other = __ldcg(reinterpret_cast<float2*>(workspace.part<State>(p.states_at) + slot + min(Output::row(r), rows - 1)));
+      const State* stored = workspace.part<State>(p.states_at) + slot + min(Output::row(r), rows - 1);
+      const float2 other = __ldcg(reinterpret_cast<const float2*>(stored));
       const float2 shares = states[r].merge({other.x, other.y});
       factors[r] *= shares.x, theirs[r] = shares.y;
     }
@@ -121,7 +121,8 @@ struct Warp {
     float* partials = workspace.part<float>(p.partials_at) + slot * PARTIAL_WIDTH;
     UNROLL for (int n = 0; helped && n < PARTIAL_WIDTH / 4; n += 2) {
       UNROLL for (int r = 0; r < LANE_ROWS; r++) {
-        const float2 other = __ldcg(reinterpret_cast<float2*>(partials + min(Output::row(r), rows - 1) * PARTIAL_WIDTH + Output::column(n)));
+        const float* stored = partials + min(Output::row(r), rows - 1) * PARTIAL_WIDTH + Output::column(n);
+        const float2 other = __ldcg(reinterpret_cast<const float2*>(stored));
         out(r, n) += other.x * theirs[r], out(r, n + 1) += other.y * theirs[r];
       }
     }

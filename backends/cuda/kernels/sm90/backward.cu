@@ -77,7 +77,7 @@ DEVICE void load_rows(const Params& p, const View& k, const View& v, const View&
     const Block block = block_of(p, slopes, workspace, item, 0);
     if (!BF16) {
       const float peak = block.find_peak<CLAIMERS>();
-      if (lane() == 0) control->peaks[round % Control::ITEMS][warp_index() % CLAIMING_WARPS] = peak;
+      if (lane() == 0) control->peaks[round % Control::ITEMS][threadIdx.x % CLAIMERS / 32] = peak;
     }
     ring.await_empty();
     if (!block.queries.empty()) {
@@ -100,7 +100,9 @@ DEVICE void stream(const Params& p, const View& tensor, const TensorMap& map, co
       count_down((step.tile + 1 - u32(block.queries.begin) / QUERIES) * p.heads_per_kv - step.member);
       const Statistics* statistics = block.statistics + block.index(step, 0);
       float numbers[QUERIES / 32];
-      UNROLL for (int n = 0; n < QUERIES / 32; n++) numbers[n] = __ldcg(&statistics[block.query(step, 32 * n + lane())].lse + DOUTS);
+      UNROLL for (int n = 0; n < QUERIES / 32; n++) {
+        numbers[n] = __ldcg(&statistics[block.query(step, 32 * n + lane())].lse + DOUTS);
+      }
       auto fetch = [&](auto tile) {
         stream.fetch(tile, tensor, map, step.tile * QUERIES, uniform(block.head(step)), ring.full(), cache_policy(false),
                            [&] { ring.await_empty(); });
@@ -112,7 +114,8 @@ DEVICE void stream(const Params& p, const View& tensor, const TensorMap& map, co
       folds = __all_sync(WHOLE_WARP, folds);
       if (!DOUTS && lane() == 0) ring.folded() = folds;
       UNROLL for (int n = 0; n < QUERIES / 32; n++) {
-        store_shared(ring.numbers() + 4 * (DOUTS * QUERIES + 32 * n + lane()), __float_as_uint(folds ? fold(numbers[n]) : numbers[n]));
+        const float number = folds ? fold(numbers[n]) : numbers[n];
+        store_shared(ring.numbers() + 4 * (DOUTS * QUERIES + 32 * n + lane()), __float_as_uint(number));
       }
       ring.publish();
     });
@@ -136,8 +139,8 @@ DEVICE void keep_gradients(const Params& p, const View& dk, const View& dv, cons
       stage.await_full();
       if (!Stream::is_boxed(block.queries, step.tile * QUERIES)) fence_async();
     };
-    auto multiply_keys = [&](const StageRing& stage) { multiply_transposed(products, rows.keys().from(group_row), stage.queries()); };
-    auto multiply_values = [&](const StageRing& stage) { multiply_transposed(products, rows.values().from(group_row), stage.douts()); };
+    auto multiply_keys = [&](auto& stage) { multiply_transposed(products, rows.keys().from(group_row), stage.queries()); };
+    auto multiply_values = [&](auto& stage) { multiply_transposed(products, rows.values().from(group_row), stage.douts()); };
     auto begin_step = [&](const StageRing& stage) { KEEPS_DV ? multiply_keys(stage) : multiply_values(stage); };
 
     Step step = block.first();
@@ -157,7 +160,8 @@ DEVICE void keep_gradients(const Params& p, const View& dk, const View& dv, cons
       }
       if constexpr (!PAIRED) {
         settle(factors), settle(dv_sums), turns.await();
-        multiply([&] { multiply_values(stages), add_product(dv_sums, factors, stages.douts()), turns.pass(); }, products, dv_sums);
+        multiply([&] { multiply_values(stages), add_product(dv_sums, factors, stages.douts()), turns.pass(); },
+                 products, dv_sums);
       }
       if constexpr (KEEPS_DK) {
         if (PAIRED) handover.await_full();
@@ -210,15 +214,13 @@ DEVICE void keep_gradients(const Params& p, const View& dk, const View& dv, cons
   });
 }
 
-// Adds to dQ from column FIRST on, for 64 queries of a step. `done` is called once shared memory has been read.
-template <int FIRST, class Done>
-DEVICE void add_dq(const Block& block, Step step, int panel, Scores scores, Keys keys, const View& dq_sums, Done done) {
+// Adds to dQ from column FIRST on, for 64 queries of a step. `ready` is called before each addition, and is told whether it
+// is the first and the last.
+template <int FIRST, class Ready>
+DEVICE void add_dq(const Block& block, Step step, int panel, Scores scores, Keys keys, const View& dq_sums, Ready ready) {
   constexpr int COLUMNS = Keys::WIDTH - FIRST < DQ_COLUMNS ? Keys::WIDTH - FIRST : DQ_COLUMNS;
   constexpr bool LAST = FIRST + COLUMNS == Keys::WIDTH;
   const int first_query = step.tile * QUERIES + 64 * panel + block.first_row;
-  const int position = block.item.position;
-  const bool takes_turns =
-      block.p.invariant && seen(block.p, block.queries, position, position + block.item.rows - 1).meets(first_query, 16);
   Sums<COLUMNS> sums;
   multiply([&] {
     wgmma<true, true>(sums.at[0], rows_from(scores, 0, panel), rows_from(keys, 0, FIRST / 64));
@@ -226,28 +228,30 @@ DEVICE void add_dq(const Block& block, Step step, int panel, Scores scores, Keys
       wgmma_add<true, true>(sums.at[0], rows_from(scores, j, panel), rows_from(keys, j, FIRST / 64));
     }
   }, sums);
-  if (LAST) done();
-  if (FIRST == 0 && takes_turns) block.await_turn(step, first_query);
+  ready(FIRST == 0, LAST);
   float* first = block.sums_of(dq_sums, step, first_query) + FIRST / 16 * RUN_STEP;
-  UNROLL for (int j = 0; j < COLUMNS / 16; j++) block.add_dq(first + j * RUN_STEP, sums.at[0][2 * j], sums.at[0][2 * j + 1], first_query, true);
-  if constexpr (!LAST) {
-    add_dq<FIRST + COLUMNS>(block, step, panel, scores, keys, dq_sums, done);
-  } else if (takes_turns) {
-    __syncwarp();
-    if (lane() == 0) block.pass_turn(step, first_query);
+  UNROLL for (int j = 0; j < COLUMNS / 16; j++) {
+    block.add_dq(first + j * RUN_STEP, sums.at[0][2 * j], sums.at[0][2 * j + 1], first_query, true);
   }
+  if constexpr (!LAST) add_dq<FIRST + COLUMNS>(block, step, panel, scores, keys, dq_sums, ready);
 }
 
 DEVICE void sum_dq(const Params& p, const View& slopes, const View& workspace, const View& dq_sums) {
   ScoreRing scores;
   each_item(p, slopes, workspace, warp_index() % 4 * 16, [&](const Block& block, const RowRing& rows) {
     each_step(block, [&](Step step) {
+      // Each warp takes turns by itself.
+      const int own_query = step.tile * QUERIES + block.first_row;
+      const bool takes_turns = p.invariant && own_query < block.queries.end;
       scores.await_full();
       ROLLED for (int panel = 0; panel < Scores::PANELS; panel++) {
-        add_dq<0>(block, step, panel, scores.tile(), rows.keys(), dq_sums, [&] {
-          if (panel == Scores::PANELS - 1) scores.release();
+        add_dq<0>(block, step, panel, scores.tile(), rows.keys(), dq_sums, [&](bool first, bool last) {
+          if (last && panel == Scores::PANELS - 1) scores.release();
+          if (first && panel == 0 && takes_turns) block.await_turn(step, own_query);
         });
       }
+      __syncwarp();
+      if (takes_turns && lane() == 0) block.pass_turn(step, own_query);
     });
   });
 }

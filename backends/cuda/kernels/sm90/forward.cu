@@ -51,12 +51,10 @@ DEVICE void load_queries(const Params& p, const View& q, const View& workspace, 
     ring.await_empty();
     // A warp's rows decide together how to take the softmax, so none of them may hold what an earlier item left.
     if (!keys_of(item).empty()) fetch_rows(p, item, q, ring.tile(), ceil_div(item.rows, 16) * 16), expect_copies(ring.full());
-    auto seen_between = [&](int first, int last) {
-      return seen(p, {item.key_begin, item.key_end}, item.position + Row(p, item, first).step, item.position + Row(p, item, last).step);
-    };
     const int first = lane() / 4 * 64, own = lane() * 16;
     if (warp_index() == FIRST_CLAIMING_WARP && lane() < WARPS) {
-      ring.sight(lane()) = {first < item.rows ? seen_between(first, first + 63) : Interval{}, seen_between(own + 15, own)};
+      const Interval wanted = first < item.rows ? seen_by_rows(p, item, first, first + 63) : Interval{};
+      ring.sight(lane()) = {wanted, seen_by_rows(p, item, own + 15, own)};
     }
     ring.publish();
   });
@@ -169,11 +167,13 @@ DEVICE void attend_slowly(const Warp& warp, const View& q, const View& k, const 
   const int column = min(4 * lane(), (VALUE_DIM - 1) / 4 * 4);
   ROLLED for (int r = warp.first_row; r < min(warp.first_row + GROUP_ROWS, item.rows); r++) {
     const Row row(p, item, r);
-    const Interval keys = seen(p, stream.keys, item.position + row.step, item.position + row.step);
+    const Interval keys = seen_by_rows(p, item, r, r);
     Mean mean;
     ROLLED for (int key = keys.begin; key < keys.end; key++) {
       float product = 0.f;
-      ROLLED for (int e = lane(); e < HEAD_DIM; e += 32) product += q.load(row.in(q, item), e) * k.load(stream.row(k, key, item.head), e);
+      ROLLED for (int e = lane(); e < HEAD_DIM; e += 32) {
+        product += q.load(row.in(q, item), e) * k.load(stream.row(k, key, item.head), e);
+      }
       UNROLL for (int reach = 1; reach < 32; reach *= 2) product += __shfl_xor_sync(WHOLE_WARP, product, reach);
       const float slope = ALIBI ? *warp.slopes.row<float>(item.sequence, 0, row.head) : 0.f;
       const float score = with_alibi(capped(p, product), slope, item.position + row.step - key);

@@ -219,7 +219,8 @@ struct Stream {
         auto its = [&](int value) { return __shfl_sync(WHOLE_WARP, value, box); };
         const int batch = its(own.x), token = its(own.y), cut = its(own_cut);
         UNROLL for (int panel = 0; issues && panel < Tile::PANELS; panel++) {
-          copy_box<BOX>(tile.start + (panel * KEYS + box * BOX) * 128, map, {64 * panel, token, head, batch}, cut, barrier, policy);
+          const u32 to = tile.start + (panel * KEYS + box * BOX) * 128;
+          copy_box<BOX>(to, map, {64 * panel, token, head, batch}, cut, barrier, policy);
         }
       }
       return;
@@ -234,8 +235,10 @@ struct Stream {
       ahead = find(nearest(run + 32 + lane())).x;
       _Pragma("unroll 4") for (int turn = 0; turn < min(KEYS - run, 32) / 4; turn++) {
         const u32 row = Tile::copied_row(turn), key = nearest(run + row);
-        const u64 page = PAGE_SIZE ? u32(__shfl_sync(WHOLE_WARP, own, row)) : 0, token = PAGE_SIZE ? key % max(PAGE_SIZE, 1) : key;
-        tile.from(run).fetch(turn, start + page * u32(tensor.batch_stride) + token * tensor.token_stride, key == first + run + row);
+        const u64 page = PAGE_SIZE ? u32(__shfl_sync(WHOLE_WARP, own, row)) : 0;
+        const u64 token = PAGE_SIZE ? key % max(PAGE_SIZE, 1) : key;
+        const char* source = start + page * u32(tensor.batch_stride) + token * tensor.token_stride;
+        tile.from(run).fetch(turn, source, key == first + run + row);
       }
     }
     expect_copies(barrier);

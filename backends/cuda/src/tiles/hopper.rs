@@ -79,12 +79,14 @@ pub(super) fn choose(gpu: &Gpu, job: Job, demand: Demand) -> Option<Tile> {
     let time = |&(tile, speed): &(Tile, f64)| {
         let count = demand.units * demand.rows.div_ceil(tile.rows().into());
         let waves = count as f64 / f64::from(gpu.processors * tile.resident);
+        let (triangle, partners) = (demand.band <= demand.rows, demand.keys > 640 && tile.resident == 1);
+        let merge = MERGE_PAIRS / demand.keys.max(1) as f64;
         let (waves, merging) = match () {
             // Long runs of keys are split, and their partial results merged.
-            _ if waves <= 0.25 && demand.keys > 1024 => (1.5 * waves, MERGE_PAIRS / demand.keys as f64),
-            // Partners halve each tile, or even out a triangle.
-            _ if waves <= 0.5 && demand.keys > 640 && tile.resident == 1 => (0.55, 0.0),
-            _ if demand.band <= demand.rows => (waves.max(1.0), 0.0),
+            _ if waves <= 0.25 && demand.keys > 1024 => (1.5 * waves, merge),
+            // Partners halve each tile, or even out a triangle, whose longest tile otherwise takes twice the average.
+            _ if partners && waves <= if triangle { 1.0 } else { 0.5 } => (if triangle { 1.3 } else { 0.5 }, merge / 3.0),
+            _ if triangle => (waves.max(2.0), 0.0),
             _ => (waves.ceil(), 0.0),
         };
         waves * f64::from(tile.rows() * tile.resident) / speed + merging
