@@ -152,7 +152,8 @@ impl View {
     }
 
     /// Describes this view's rows of `width` elements as `TensorMap` in `hopper.cuh` expects, for boxes of `rows` rows.
-    /// Kernels read only rows that exist, so the last three axes need no bounds.
+    /// Kernels read only rows that exist, so the last three axes need no bounds. The address has to be mapped even so,
+    /// since a copy that hangs over its box can touch it.
     fn map(&self, map: &mut sys::CUtensorMap, width: u32, rows: u32) -> Result<(), DriverError> {
         const UNBOUNDED: u64 = 1 << 31;
         let token_stride = u64::from(self.token_stride);
@@ -162,7 +163,7 @@ impl View {
                 map,
                 sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
                 5,
-                self.data.wrapping_sub(token_stride * u64::from(rows)) as *mut c_void,
+                self.data as *mut c_void,
                 [width.into(), rows.into(), UNBOUNDED, UNBOUNDED, UNBOUNDED].as_ptr(),
                 [token_stride, token_stride, self.head_stride, self.batch_stride].as_ptr(),
                 [64, rows, 1, 1, 1].as_ptr(),

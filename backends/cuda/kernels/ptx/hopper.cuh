@@ -43,13 +43,12 @@ DEVICE u64 cache_policy(bool once) {
   return once ? first : normal;
 }
 
-// Starts a copy of ROWS rows of 64 elements from `at` on, which is {element, token, head, batch}. If `cut` is positive, so
-// many of the last rows are zeros and are not read; if it is negative, so many of the first. Tokens count from -ROWS.
-template <int ROWS>
+// Starts a copy of a box of rows of 64 elements from `at` on, which is {element, token, head, batch}. If `cut` is positive, so
+// many of the last rows are zeros and are not read; if it is negative, so many of the first. It cannot exceed the token.
 DEVICE void copy_box(u32 to, const TensorMap& map, int4 at, int cut, u32 barrier, u64 policy) {
   asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
                "[%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(to),
-               "l"(&map), "r"(at.x), "r"(cut), "r"(at.y + ROWS - cut), "r"(at.z), "r"(at.w), "r"(barrier), "l"(policy)
+               "l"(&map), "r"(at.x), "r"(cut), "r"(at.y - cut), "r"(at.z), "r"(at.w), "r"(barrier), "l"(policy)
                : "memory");
 }
 

@@ -137,7 +137,7 @@ DEVICE void keep_gradients(const Params& p, const View& dk, const View& dv, cons
     Sums<QUERIES> products;
     auto await_stage = [&](const StageRing& stage, Step step) {
       stage.await_full();
-      if (!Stream::is_boxed(block.queries, step.tile * QUERIES)) fence_async();
+      if (!Stream::is_boxed(block.queries, block.item.key_origin, step.tile * QUERIES)) fence_async();
     };
     auto multiply_keys = [&](auto& stage) { multiply_transposed(products, rows.keys().from(group_row), stage.queries()); };
     auto multiply_values = [&](auto& stage) { multiply_transposed(products, rows.values().from(group_row), stage.douts()); };

@@ -246,7 +246,8 @@ run(const __grid_constant__ Params p, const __grid_constant__ View q, const __gr
     const Interval keys = keys_of(item);
     const Sight& sight = arriving.sight(warp.first_row / GROUP_ROWS);
     auto use = [&](Interval wanted, int first) {
-      return !wanted.meets(first, KEYS) ? PASSED : Stream::is_boxed(keys, first) ? BOXED : COPIED;
+      const bool boxed = Stream::is_boxed(keys, uniform(item.key_origin), first);
+      return !wanted.meets(first, KEYS) ? PASSED : boxed ? BOXED : COPIED;
     };
     int first_key = u32(keys.end - 1) / KEYS * KEYS;
     Use next = keys.empty() ? ABSENT : use(uniform(sight.wanted), first_key);
@@ -260,8 +261,8 @@ run(const __grid_constant__ Params p, const __grid_constant__ View q, const __gr
 
     warp.item = &item;
     const Interval wanted = uniform(sight.wanted), unmasked = sight.unmasked;
-    // While a tile starts at or after this, the one before it is wanted.
-    const int plain = max(keys.begin, wanted.begin) + 1;
+    // While a tile starts at or after this, the one before it is wanted and boxed.
+    const int plain = max(keys.begin + (PAGE_SIZE ? KEYS : 1), wanted.begin + 1);
     const bool idle = warp.first_row >= item.rows;
     bool empty = true;
     while (true) {

@@ -197,30 +197,34 @@ struct Stream {
     return tensor.row(at.x, at.y, head);
   }
 
-  // What lies outside the range may be anything, even NaN, so zeros take its place. A tensor copy can do that at one end.
-  // Other tiles are copied row by row, and their users need a fence.
-  DEVICE static bool is_boxed(Interval keys, int first) { return BOX_ROWS && (keys.begin <= first || first + KEYS <= keys.end); }
+  // What lies outside the range may be anything, even NaN, so zeros take its place. Without pages a tensor copy can do
+  // that at one end, if the box that hangs over starts inside the tensor. Other tiles are copied row by row, and their
+  // users need a fence.
+  DEVICE static bool is_boxed(Interval keys, int origin, int first) {
+    const int after = first + KEYS - keys.end;
+    if (PAGE_SIZE) return BOX_ROWS && keys.covers(first, KEYS);
+    return BOX_ROWS && (after <= 0 || (keys.begin <= first && after <= origin + first));
+  }
 
   // Starts this warp's copies of the tile from key `first` on. `wait` is called before any, and the caller arrives after
   // them.
   template <class Tile, class Wait>
   DEVICE void fetch(Tile tile, const View& tensor, const TensorMap& map, int first, int head, u32 barrier, u64 policy,
                     Wait wait) const {
-    if (is_boxed(keys, first)) {
+    if (is_boxed(keys, origin, first)) {
       constexpr int BOX = BOX_ROWS ? BOX_ROWS : KEYS, BOXES = KEYS / BOX;
-      // Each lane prepares one box. A copy needs a row that exists, so the nearest box stands in for one outside the range.
-      const int key = BOXES > 1 ? u32(clamp(first + lane() * BOX, keys.begin, keys.end - 1)) / BOX * BOX : first;
-      const int own_cut = key < keys.begin ? key - keys.begin : max(key + BOX - keys.end, 0);
-      const int2 own = find(key);
+      const int cut = PAGE_SIZE ? 0 : first < keys.begin ? first - keys.begin : max(first + KEYS - keys.end, 0);
+      // Each lane finds one box.
+      const int2 own = find(first + min(lane(), BOXES - 1) * BOX);
       wait();
       const bool issues = lane() == 0;
       if (issues) expect_bytes(barrier, Tile::BYTES);
       UNROLL for (int box = 0; box < BOXES; box++) {
         auto its = [&](int value) { return __shfl_sync(WHOLE_WARP, value, box); };
-        const int batch = its(own.x), token = its(own.y), cut = its(own_cut);
+        const int batch = its(own.x), token = its(own.y);
         UNROLL for (int panel = 0; issues && panel < Tile::PANELS; panel++) {
           const u32 to = tile.start + (panel * KEYS + box * BOX) * 128;
-          copy_box<BOX>(to, map, {64 * panel, token, head, batch}, cut, barrier, policy);
+          copy_box(to, map, {64 * panel, token, head, batch}, cut, barrier, policy);
         }
       }
       return;

@@ -85,7 +85,9 @@ pub(super) fn choose(gpu: &Gpu, job: Job, demand: Demand) -> Option<Tile> {
             // Long runs of keys are split, and their partial results merged.
             _ if waves <= 0.25 && demand.keys > 1024 => (1.5 * waves, merge),
             // Partners halve each tile, or even out a triangle, whose longest tile otherwise takes twice the average.
-            _ if partners && waves <= if triangle { 1.0 } else { 0.5 } => (if triangle { 1.3 } else { 0.5 }, merge / 3.0),
+            _ if partners && waves <= if triangle { 1.0 } else { 0.5 } => {
+                (if triangle { 1.3 } else { 0.5 }, merge / 3.0)
+            }
             _ if triangle => (waves.max(2.0), 0.0),
             _ => (waves.ceil(), 0.0),
         };
