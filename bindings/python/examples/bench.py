@@ -65,15 +65,15 @@ def gpu_microseconds(calls: Sequence[Callable[[], object]]) -> float:
     return float(statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(marks))) * 1e3 / len(calls)
 
 
-def host_microseconds(call: Callable[[], object], rounds: int) -> float:
+def host_microseconds(calls: Sequence[Callable[[], object]], rounds: int) -> float:
     """Over rounds of as many calls as a model has layers."""
-    times = []
+    layers, times = list(itertools.islice(itertools.cycle(calls), 32)), []
     for _ in range(rounds):
         torch.cuda.synchronize()
         began = time.perf_counter()
-        for _ in range(32):
+        for call in layers:
             call()
-        times.append((time.perf_counter() - began) * 1e6 / 32)
+        times.append((time.perf_counter() - began) * 1e6 / len(layers))
     return statistics.median(times)
 
 
@@ -96,7 +96,7 @@ def measure(workload: Workload) -> list[float]:
         calls = [partial(function, **copy, **rest, schedule=schedule) for copy in copies]
         calls[0]()
         gpu = gpu_microseconds(calls)
-        figures += [gpu, host_microseconds(calls[0], 1 if gpu > 500 else 15)]
+        figures += [gpu, host_microseconds(calls, 1 if gpu > 500 else 15)]
     return figures
 
 

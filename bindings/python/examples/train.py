@@ -77,7 +77,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="the default is Python's own language reference")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--rate", type=float, default=2e-4)
-    for name, default in {"steps": 200, "batch": 8, "length": 2048, "layers": 6, "heads": 8}.items():
+    for name, default in {"steps": 200, "batch": 4, "length": 2048, "layers": 4, "heads": 8}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     arguments = parser.parse_args()
     data = arguments.text.read_bytes() if arguments.text else "".join(topics.values()).encode()
