@@ -2,7 +2,8 @@
 //!
 //! A case is left out only if it needs a variant that no other case does, and that variant merely combines features
 //! which the cases that do run have in the same kernel. On an unrestricted device, cases in the table's usual shape, f16
-//! with heads of 64, run even so. `TILEFOLD_EXHAUSTIVE=1` leaves nothing out.
+//! with heads of 64, run even so. For `matrix` on a restricted one, only the features that decide how memory is reached
+//! count. `TILEFOLD_EXHAUSTIVE=1` leaves nothing out.
 
 use std::collections::{HashMap, HashSet};
 
@@ -11,6 +12,9 @@ use tilefold::{DType, Family, Options, Stage};
 use tilefold_conformance::{Entry, Subject};
 
 use crate::subjects::{is_hardware, skip};
+
+/// The fields of a variant that decide how memory is reached.
+const ADDRESSING: &[&str] = &["cut", "listed", "page_size", "partial_pool", "redo", "sharing", "transposed"];
 
 /// Whether a subject runs everything.
 pub fn runs_all(subject: &Subject) -> bool {
@@ -29,9 +33,9 @@ struct Needs {
     features: HashSet<String>,
 }
 
-fn needs(profile: &Profile, family: Family, entry: &Entry) -> Option<Needs> {
+fn needs(profile: &Profile, subject: &Subject, entry: &Entry) -> Option<Needs> {
     let case = entry.case();
-    let options = Options { kernels: Some(family), ..case.options };
+    let options = Options { kernels: Some(subject.family), ..case.options };
     let problem = case.options(options).problem().ok()?;
     let is_usual = (problem.dtype(), problem.shape().head_dim) == (DType::F16, 64);
     let shaders = profile.shaders(&problem).ok()?.into_iter().collect();
@@ -42,6 +46,9 @@ fn needs(profile: &Profile, family: Family, entry: &Entry) -> Option<Needs> {
         // The kernel that redoes what `matrix` declines is `core`'s, and `core` runs every case.
         let features = if variant.plain {
             vec!["redone".into()]
+        } else if subject.family == Family::Matrix && !subject.label.is_empty() {
+            let fields = serde_json::to_value(variant).unwrap();
+            ADDRESSING.iter().map(|&name| format!("{name} {}", fields.get(name).unwrap())).collect()
         } else {
             // Of a head's size, what counts is the tile table's row, and whether it fills its matrices.
             (variant.head_dim, variant.value_dim) = (head_dim.max(value_dim).next_power_of_two().max(64), 0);
@@ -62,7 +69,7 @@ pub fn sample(subject: &Subject, entries: Vec<Entry>) -> Vec<Entry> {
     };
     // A case that cannot be planned needs nothing, so it runs, and the harness judges the refusal.
     let all: Vec<_> =
-        entries.iter().map(|entry| needs(backend.profile(), subject.family, entry).unwrap_or_default()).collect();
+        entries.iter().map(|entry| needs(backend.profile(), subject, entry).unwrap_or_default()).collect();
     let mut users = HashMap::<&String, usize>::new();
     all.iter().flat_map(|needs| &needs.shaders).for_each(|shader| *users.entry(shader).or_default() += 1);
     let is_due = |needs: &Needs| {
