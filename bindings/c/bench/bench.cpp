@@ -57,6 +57,7 @@ double time_graph(const std::function<void()> &enqueue) {
     check(cudaGraphInstantiate(&executable, graph, 0));
     cudaEvent_t marks[10];
     for (cudaEvent_t &mark : marks) check(cudaEventCreate(&mark));
+    check(cudaStreamSynchronize(stream()));
     std::this_thread::sleep_for(std::chrono::milliseconds(100));
     for (cudaEvent_t mark : marks) {
         check(cudaGraphLaunch(executable, stream()));
@@ -133,6 +134,7 @@ void measure(tilefold_device *device, const Workload &w, const Tensor &noise) {
             for (const Pass &pass : passes) pass.run(TILEFOLD_STAGE_COMPUTE, n % copies);
         }
     };
+    const double gpu = time_graph([&] { enqueue(copies); }) / copies;
     std::vector<double> host;
     for (int round = 0; round < 5; round++) {
         const auto start = std::chrono::steady_clock::now();
@@ -141,7 +143,6 @@ void measure(tilefold_device *device, const Workload &w, const Tensor &noise) {
                        32);
         check_status(tilefold_device_check(device));
     }
-    const double gpu = time_graph([&] { enqueue(copies); }) / copies;
     std::printf("%-16s%10.2f%10.2f  %s\n", w.name, gpu, median(host), tilefold_plan_kernels(passes.back().plan));
     for (const Pass &pass : passes) tilefold_plan_destroy(pass.plan);
 }

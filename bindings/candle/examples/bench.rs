@@ -50,6 +50,7 @@ fn time_graph(device: &Device, enqueue: impl FnOnce() -> Result<()>) -> Result<f
     enqueue()?;
     let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
     let graph = stream.end_capture(flags).w()?.context("nothing was captured")?;
+    device.synchronize()?;
     std::thread::sleep(Duration::from_millis(100));
     let replay = |_| graph.launch().and_then(|()| stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT))).w();
     let marks = (0..10).map(replay).collect::<Result<Vec<_>>>()?;
@@ -77,10 +78,12 @@ fn main() -> Result<()> {
         let layers = layers(sizes, &device)?;
         let options = Options { max_query_len: Some(sizes[1]), max_key_len: Some(sizes[2]), ..Options::causal() };
         let (mut step, inputs) = (Step::new(), |n: usize| layers[n % layers.len()].as_ref());
+        step.attention(&inputs(0), &options)?;
+        let all = || (0..layers.len()).try_for_each(|n| step.attention(&inputs(n), &options).map(drop));
+        let gpu = time_graph(&device, all)? / layers.len() as f64;
         let shared = time_host(&device, |n| step.attention(&inputs(n), &options))?;
         let alone = time_host(&device, |n| attention(&inputs(n), &options))?;
-        let all = || (0..layers.len()).try_for_each(|n| step.attention(&inputs(n), &options).map(drop));
-        println!("{name:16}{:10.2}{shared:18.1}{alone:14.1}", time_graph(&device, all)? / layers.len() as f64);
+        println!("{name:16}{gpu:10.2}{shared:18.1}{alone:14.1}");
     }
     Ok(())
 }
