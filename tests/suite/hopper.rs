@@ -67,7 +67,8 @@ fn backward_blocks_take_many_items() {
         let case = Case::from(many_sequences(dim).dtype(dtype)).options(Options { deterministic, ..Options::causal() });
         (format!("{dtype} at {dim}"), if deterministic { case.alibi(None) } else { case }.backward())
     };
-    assert_all_pass(subject, kinds.map(case).collect());
+    let long = Case::from(Batch::new(&[[3100, 140]]).heads(4, 1, 128)).backward();
+    assert_all_pass(subject, kinds.map(case).chain([("many queries".into(), long)]).collect());
 }
 
 #[test]

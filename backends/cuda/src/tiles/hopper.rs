@@ -27,12 +27,16 @@ const TABLE: &[(u32, &[(Tile, f64)])] = &[
     (256, &[(tile(2, 64, 2, 1, 1), 1.0), (tile(1, 64, 2, 2, 1), 0.52)]),
 ];
 
-/// The backward kernel's rows are keys. Wide heads have two warpgroups for the same ones.
-const BACKWARD_TABLE: &[(u32, &[(Tile, f64)])] = &[
-    (64, &[(tile(2, 128, 2, 2, 1), 1.0)]),
-    (128, &[(tile(2, 64, 2, 2, 1), 1.0)]),
-    (256, &[(Tile::new([4, 16], [2, 64], 2, 1, 1), 1.0)]),
-];
+/// The backward kernel's rows are keys, and wide heads have two warpgroups for the same ones. With many queries for each
+/// tile of keys, a deeper ring gains more than having the next keys ready does.
+const fn backward_tile(width: u32, queries: u64) -> Tile {
+    match (width, queries) {
+        (..=64, _) => tile(2, 128, 2, 2, 1),
+        (..=128, ..12_000) => tile(2, 64, 2, 2, 1),
+        (..=128, _) => tile(2, 64, 3, 1, 1),
+        _ => Tile::new([4, 16], [2, 64], 2, 1, 1),
+    }
+}
 
 /// A launch that merges takes about as long as this many pairs of a row and a key do on one multiprocessor.
 const MERGE_PAIRS: f64 = 90e3;
@@ -69,13 +73,17 @@ pub(super) fn is_valid(job: Job, tile: Tile) -> bool {
         && buffers <= 4
 }
 
-pub(super) fn candidates(job: Job) -> &'static [(Tile, f64)] {
-    let table = if job.backward { BACKWARD_TABLE } else { TABLE };
-    table.iter().find(|(width, _)| job.head_dim.max(job.value_dim) <= *width).map_or(&[], |(_, tiles)| tiles)
+/// The forward tiles for heads of a width.
+pub(super) fn candidates(width: u32) -> &'static [(Tile, f64)] {
+    TABLE.iter().find(|(most, _)| width <= *most).map_or(&[], |(_, tiles)| tiles)
 }
 
 /// The tile that is expected to finish a demand soonest.
 pub(super) fn choose(gpu: &Gpu, job: Job, demand: Demand) -> Option<Tile> {
+    let width = job.head_dim.max(job.value_dim);
+    if job.backward {
+        return Some(backward_tile(width, demand.rows));
+    }
     let time = |&(tile, speed): &(Tile, f64)| {
         let count = demand.units * demand.rows.div_ceil(tile.rows().into());
         let waves = count as f64 / f64::from(gpu.processors * tile.resident);
@@ -93,7 +101,7 @@ pub(super) fn choose(gpu: &Gpu, job: Job, demand: Demand) -> Option<Tile> {
         };
         waves * f64::from(tile.rows() * tile.resident) / speed + merging
     };
-    candidates(job).iter().min_by(|a, b| time(a).total_cmp(&time(b))).map(|(tile, _)| *tile)
+    candidates(width).iter().min_by(|a, b| time(a).total_cmp(&time(b))).map(|(tile, _)| *tile)
 }
 
 /// Whether this family is expected to beat `mma`, which starts sooner and streams long runs of keys better for few rows.

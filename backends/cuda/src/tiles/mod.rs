@@ -63,7 +63,7 @@ impl Gpu {
 
     /// The tiles among which the `hopper` family chooses for a forward pass with heads of this width.
     pub fn hopper_tiles(width: u32) -> impl Iterator<Item = Tile> {
-        hopper::candidates(Job { backward: false, head_dim: width, value_dim: width }).iter().map(|(tile, _)| *tile)
+        hopper::candidates(width).iter().map(|(tile, _)| *tile)
     }
 
     /// The launches of a problem on this GPU.
