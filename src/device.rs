@@ -46,6 +46,8 @@ pub struct Gradients {
     pub dv: Tensor,
     /// Of the sinks, if there are any.
     pub dsinks: Option<Tensor>,
+    /// Of the bias, with [`Options::bias_gradient`].
+    pub dbias: Option<Tensor>,
 }
 
 #[cfg(not(target_family = "wasm"))]
@@ -161,7 +163,13 @@ impl Device {
         let given = inputs.clone().with(Role::Out, &output.out).with(Role::Lse, &output.lse).with(Role::Dout, dout);
         let (mut tensors, _) = self.run(Operation::Backward, &given, options)?;
         let [dq, dk, dv] = [Role::Dq, Role::Dk, Role::Dv].map(|role| tensors.require(role).cloned());
-        Ok(Gradients { dq: dq?, dk: dk?, dv: dv?, dsinks: tensors.take(Role::Dsinks) })
+        Ok(Gradients {
+            dq: dq?,
+            dk: dk?,
+            dv: dv?,
+            dsinks: tensors.take(Role::Dsinks),
+            dbias: tensors.take(Role::Dbias),
+        })
     }
 
     /// Any operation, once. It returns the given tensors together with the results that it had to allocate.

@@ -35,9 +35,9 @@ pub use plan::Plan;
 pub use replay::{Call, Timing};
 pub use tensor::Tensor;
 pub use tilefold_core::{
-    Addressing, Alignment, Backend, Choice, DType, Dropout, Element, Error, Family, HostTensor, Layout, MAX_HEAD_DIM,
-    MAX_ROWS, Offsets, Operation, Options, PageCopy, PagePool, Problem, Result, Role, SequenceId, Shape, Stage,
-    Tensors, Tile, Window, reference,
+    Addressing, Alignment, Backend, Choice, DType, Dropout, Element, Error, F8E4M3, Family, HostTensor, Layout,
+    MAX_HEAD_DIM, MAX_KEY_DIM, MAX_ROWS, Offsets, Operation, Options, PageCopy, PagePool, Problem, Result, Role,
+    SequenceId, Shape, Stage, Tensors, Tile, Window, reference,
 };
 #[cfg(not(target_family = "wasm"))]
 pub use tilefold_cuda::{self as cuda, CudaBackend};

@@ -35,7 +35,7 @@ pub struct Fault {
 
 impl From<Batch> for Case {
     fn from(batch: Batch) -> Self {
-        Case::new(Operation::Forward, batch.tensors())
+        Case { options: batch.options(), ..Case::new(Operation::Forward, batch.tensors()) }
     }
 }
 
@@ -58,9 +58,10 @@ impl Case {
         self.tensors.get(role).expect("the case has this tensor")
     }
 
-    /// With these options.
+    /// With these options, and those that its tensors need.
     pub fn options(self, options: Options) -> Self {
-        Case { options, ..self }
+        let Options { latent, block_size, .. } = self.options;
+        Case { options: Options { latent, block_size, ..options }, ..self }
     }
 
     /// With a causal mask.
@@ -107,6 +108,30 @@ impl Case {
     pub fn alibi(self, batch: Option<usize>) -> Self {
         let shape: Vec<usize> = batch.into_iter().chain([self.heads()]).collect();
         self.with(Role::AlibiSlopes, HostTensor::from_fn(DType::F32, &shape, |n| 0.5f64.powi(1 + n as i32 % 8)))
+    }
+
+    /// With a random bias of this shape, in the queries' dtype.
+    pub fn bias(self, shape: &[usize]) -> Self {
+        let bias = normal(self.tensor(Role::Q).layout().dtype(), shape, 6);
+        self.with(Role::Bias, bias)
+    }
+
+    /// With one of the masks, in which `shows(row, column)` gives each entry. Rows count through the leading axes.
+    pub fn mask(self, role: Role, shape: &[usize], shows: impl Fn(usize, usize) -> bool) -> Self {
+        let width = shape[shape.len() - 1];
+        self.with(role, HostTensor::from_fn(DType::Bool, shape, |n| shows(n / width, n % width).into()))
+    }
+
+    /// The same for a mask of blocks of this size.
+    pub fn blocks(mut self, size: [u32; 2], shape: &[usize], shows: impl Fn(usize, usize) -> bool) -> Self {
+        self.options.block_size = Some(size);
+        self.mask(Role::BlockMask, shape, shows)
+    }
+
+    /// With the gradient of its bias among the results.
+    pub fn dbias(mut self) -> Self {
+        self.options.bias_gradient = true;
+        self
     }
 
     /// Knowing that every element of each row of `out` is that row's entry of `rows`.

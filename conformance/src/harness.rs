@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use tilefold::{
-    DType, Device, Error, Family, HostTensor, Layout, Plan, Problem, Role, Stage, Tensor, Tensors, reference,
+    DType, Device, Error, Family, HostTensor, Layout, Operation, Plan, Problem, Role, Stage, Tensor, Tensors, reference,
 };
 
 use crate::relayout::poisoned;
@@ -93,11 +93,14 @@ impl Subject {
 
     /// The documented gaps of the families. Any other refusal is a failure.
     fn may_refuse(&self, case: &Case) -> bool {
-        let dtype = case.problem().map(|problem| problem.dtype());
-        let invariant_bf16 = case.options.batch_invariant && dtype == Ok(DType::Bf16);
+        let Ok(problem) = case.problem() else { return false };
+        let (f32, shape) = (problem.dtype() == DType::F32, problem.shape());
+        let invariant_bf16 = case.options.batch_invariant && problem.dtype() == DType::Bf16;
+        let wide_backward = case.operation == Operation::Backward && shape.head_dim.max(shape.value_dim) > 256;
         match self.family {
-            Family::Matrix => dtype == Ok(DType::F32) || invariant_bf16,
-            Family::Mma | Family::Hopper => dtype == Ok(DType::F32),
+            Family::Matrix => f32 || invariant_bf16 || wide_backward,
+            Family::Mma => f32,
+            Family::Hopper => f32 || wide_backward || problem.quantised().is_some(),
             _ => false,
         }
     }
@@ -199,7 +202,7 @@ fn expected(case: &Case, problem: &Problem) -> Result<Tensors<HostTensor>, Failu
     Ok(tensors)
 }
 
-/// The f32 rounding of dP and delta, which cancel in a score's gradient, as it reaches an element of dQ or dK.
+/// The f32 rounding of dP and delta, which cancel in a score's gradient, as it reaches an element of dQ, dK or `dbias`.
 fn noise(role: Role, case: &Case, problem: &Problem) -> f64 {
     let size = |role: Role| {
         let squares: Vec<f64> =
@@ -209,10 +212,11 @@ fn noise(role: Role, case: &Case, problem: &Problem) -> f64 {
     let other = match role {
         Role::Dq => Role::K,
         Role::Dk => Role::Q,
+        Role::Dbias => role,
         _ => return 0.0,
     };
-    let terms = problem.shape().value_dim as f64 * size(Role::Dout) * size(Role::V);
-    f64::from(f32::EPSILON * problem.scale().abs()) * terms * size(other)
+    let terms = f64::from(f32::EPSILON) * problem.shape().value_dim as f64 * size(Role::Dout) * size(Role::V);
+    if other == role { terms } else { terms * f64::from(problem.scale().abs()) * size(other) }
 }
 
 fn width(tensor: &HostTensor) -> usize {

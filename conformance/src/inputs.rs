@@ -5,15 +5,18 @@ use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 use rand_distr::StandardNormal;
 use rayon::prelude::*;
-use tilefold::{DType, HostTensor, Layout, Role, Tensors};
+use tilefold::{DType, HostTensor, Layout, Options, Role, Tensors};
 
 /// Large tensors are cut at random from this many samples, which is far faster than drawing every element.
 const SAMPLES: usize = 1 << 20;
 const CUT: usize = 4093;
+/// The standard deviation of 8-bit elements.
+const QUANTISED_SPREAD: f64 = 32.0;
 
 fn normal_bytes(dtype: DType, elements: usize, seed: u64) -> Vec<u8> {
     let mut rng = SmallRng::seed_from_u64(seed);
-    let drawn = HostTensor::from_fn(dtype, &[elements.min(SAMPLES)], |_| rng.sample(StandardNormal));
+    let spread = if DType::QUANTISED.contains(&dtype) { QUANTISED_SPREAD } else { 1.0 };
+    let drawn = HostTensor::from_fn(dtype, &[elements.min(SAMPLES)], |_| spread * rng.sample::<f64, _>(StandardNormal));
     if elements <= SAMPLES {
         return drawn.memory().to_vec();
     }
@@ -29,7 +32,7 @@ fn contiguous(dtype: DType, shape: &[usize], bytes: Vec<u8>) -> HostTensor {
     HostTensor::from_bytes(Layout::contiguous(dtype, shape), bytes).expect("the bytes were made for this shape")
 }
 
-/// A tensor of standard normal values.
+/// A tensor of standard normal values, times 32 in the 8-bit types.
 pub fn normal(dtype: DType, shape: &[usize], seed: u64) -> HostTensor {
     contiguous(dtype, shape, normal_bytes(dtype, shape.iter().product(), seed))
 }
@@ -66,6 +69,10 @@ pub struct Batch {
     pub lengths: Vec<[usize; 2]>,
     /// Where the keys lie.
     pub storage: Storage,
+    /// The dtype of a cache that has 8 bits.
+    pub quantised: Option<DType>,
+    /// Whether the values are the first elements of the cached keys.
+    pub latent: bool,
     /// Whether each sequence's last keys, one for each query, are new tokens to append to the cache.
     pub appends: bool,
     /// For each sequence, the keys at its start whose pages are those of the sequence before it.
@@ -84,6 +91,8 @@ impl Batch {
             dims: [64, 64],
             lengths,
             storage: Storage::Plain,
+            quantised: None,
+            latent: false,
             appends: false,
             shared: vec![],
             seed: 0,
@@ -108,6 +117,21 @@ impl Batch {
     /// The same with each query's key still to be appended.
     pub fn appending(self) -> Self {
         Batch { appends: true, ..self }
+    }
+
+    /// The same with an 8-bit cache.
+    pub fn quantised(self, dtype: DType) -> Self {
+        Batch { quantised: Some(dtype), ..self }
+    }
+
+    /// The same with the first `width` elements of each cached key as its value.
+    pub fn latent(self, width: usize) -> Self {
+        Batch { latent: true, dims: [self.dims[0], width], ..self }
+    }
+
+    /// The options without which its tensors make no call.
+    pub fn options(&self) -> Options {
+        Options { latent: self.latent.then_some(self.dims[1] as u32), ..Options::default() }
     }
 
     /// Random inputs.
@@ -142,6 +166,14 @@ impl Batch {
         } else {
             tensors.extend(boundaries(Role::CuSeqlensK, 1))
         }
+        // Powers of two, since WGSL's division may round a tie either way.
+        let scales = |odd: usize| {
+            HostTensor::from_fn(DType::F32, &self.heads[1..], |head| [1.0, 0.5][(head + odd) % 2] / QUANTISED_SPREAD)
+        };
+        tensors.extend(self.quantised.into_iter().flat_map(|_| [(Role::KScale, scales(0)), (Role::VScale, scales(1))]));
+        if self.latent {
+            [Role::V, Role::VCache, Role::VScale].into_iter().for_each(|role| drop(tensors.take(role)));
+        }
         tensors
     }
 
@@ -169,14 +201,15 @@ impl Batch {
                 used[at] = used[at].max(filled.saturating_sub(n * page).min(page));
             }
         }
+        let dtype = self.quantised.unwrap_or(self.dtype);
         let cache = |role: Role, dim: usize| {
-            let slot_bytes = self.heads[1] * dim * self.dtype.size();
-            let mut bytes = normal_bytes(self.dtype, pool * page * self.heads[1] * dim, self.seed * 64 + role as u64);
+            let slot_bytes = self.heads[1] * dim * dtype.size();
+            let mut bytes = normal_bytes(dtype, pool * page * self.heads[1] * dim, self.seed * 64 + role as u64);
             bytes
                 .chunks_mut(page * slot_bytes)
                 .zip(&used)
                 .for_each(|(slots, used)| slots[used * slot_bytes..].fill(0xff));
-            (role, contiguous(self.dtype, &[pool, page, self.heads[1], dim], bytes))
+            (role, contiguous(dtype, &[pool, page, self.heads[1], dim], bytes))
         };
         let entry = |n: usize| rows[n / width].get(n % width).map_or(-1.0, |&at| at as f64);
         let table = paged.then(|| (Role::BlockTable, HostTensor::from_fn(DType::I32, &[rows.len(), width], entry)));

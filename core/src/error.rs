@@ -83,11 +83,11 @@ impl Error {
 /// bitwise complement of the first bad index.
 #[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-pub struct Status([u32; 8]);
+pub struct Status([u32; Status::TENSORS.len()]);
 
 impl Status {
     /// The tensor that each word speaks of.
-    pub const TENSORS: [Role; 8] = [
+    pub const TENSORS: [Role; 9] = [
         Role::CuSeqlensQ,
         Role::CuSeqlensK,
         Role::CacheSeqlens,
@@ -96,6 +96,7 @@ impl Status {
         Role::BlockTable,
         Role::SlotMapping,
         Role::PageCopies,
+        Role::PrefixLens,
     ];
 
     /// The words that were read back from a device.

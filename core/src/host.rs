@@ -92,6 +92,13 @@ impl HostTensor {
         }
     }
 
+    /// The element at an index of a shape that this tensor is broadcast to.
+    pub(crate) fn broadcast_at<const N: usize>(&self, index: [usize; N]) -> f64 {
+        let own = self.shape().iter().zip(self.layout.strides()).rev().zip(index.into_iter().rev());
+        self.at(self.layout.offset()
+            + own.map(|((&length, stride), at)| if length == 1 { 0 } else { at * stride }).sum::<usize>())
+    }
+
     fn row_positions(&self, index: &[usize]) -> impl Iterator<Item = usize> + use<> {
         let strides = self.layout.strides();
         let first = self.layout.offset() + index.iter().zip(strides).map(|(i, stride)| i * stride).sum::<usize>();

@@ -123,6 +123,15 @@ impl Layout {
         })
     }
 
+    /// The length and the stride of each of `N` axes, as broadcasting sees them: missing leading axes have length 1, and
+    /// an axis of length 1 has stride 0.
+    pub(crate) fn broadcast<const N: usize>(&self) -> ([usize; N], [usize; N]) {
+        let own = |axis: usize| (axis + self.shape.len()).checked_sub(N).filter(|&own| self.shape[own] != 1);
+        let [lengths, strides] = [(&self.shape, 1), (&self.strides, 0)]
+            .map(|(values, absent)| std::array::from_fn(|axis| own(axis).map_or(absent, |own| values[own])));
+        (lengths, strides)
+    }
+
     /// Whether the axes nest, so that no two elements share memory.
     pub(crate) fn is_distinct(&self) -> bool {
         let mut axes: Vec<_> = self.strides.iter().zip(&self.shape).filter(|(_, length)| **length > 1).collect();

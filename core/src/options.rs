@@ -17,6 +17,12 @@ pub struct Options {
     pub alignment: Alignment,
     /// How far a query sees to each side.
     pub window: Window,
+    /// Cuts the positions into chunks of this length, and lets a query see only keys of its own chunk, as in Llama 4.
+    pub chunk: Option<u32>,
+    /// The queries and the keys that one entry of a `block_mask` stands for. The keys are a multiple of 16.
+    pub block_size: Option<[u32; 2]>,
+    /// For a cache without `v_cache`: how many of each key's first elements are also its value, as in DeepSeek's MLA.
+    pub latent: Option<u32>,
     /// A positive cap c that turns each score s into c·tanh(s / c).
     pub softcap: Option<f32>,
     /// Dropout on the probabilities.
@@ -33,6 +39,8 @@ pub struct Options {
     pub deterministic: bool,
     /// Whether the backward pass adds to the caller's f32 gradients instead of overwriting them.
     pub accumulate: bool,
+    /// Whether the backward pass computes `dbias` even if the caller has not laid it out.
+    pub bias_gradient: bool,
     /// Whether to look for neighbouring sequences that start with the same pages, and read those pages once.
     pub shared_prefix: bool,
     /// The most queries that a packed sequence is expected to have. It guides planning; a wrong value only costs time.
@@ -92,7 +100,25 @@ impl Options {
         Options { causal: true, ..Options::default() }
     }
 
+    /// How far a query sees at most under the causal mask, the window and the chunks together.
+    pub(crate) fn reach(&self) -> Window {
+        let within = |side: Option<u32>| side.into_iter().chain(self.chunk.map(|chunk| chunk - 1)).min();
+        Window { left: within(self.window.left), right: if self.causal { Some(0) } else { within(self.window.right) } }
+    }
+
     pub(crate) fn validate(&self) -> Result<()> {
+        if self.chunk == Some(0) {
+            return Err(Error::invalid("chunk", 0, "at least 1"));
+        }
+        if let Some(size) = self.block_size.filter(|size| size.contains(&0) || size[1] % 16 != 0) {
+            return Err(Error::invalid(
+                "block_size",
+                format!("{size:?}"),
+                "at least 1 query, and a multiple of 16 keys",
+            ));
+        }
+        let longest = self.block_size.into_iter().flatten().chain(self.chunk).max().unwrap_or(0);
+        Error::check_limit("the length of a chunk or a block", longest.into(), MAX_ROWS as u64)?;
         if let Some(scale) = self.scale.filter(|scale| !scale.is_finite()) {
             return Err(Error::invalid("scale", scale, "a finite number"));
         }

@@ -85,9 +85,29 @@ roles! {
     Dv "dv",
     /// The gradient of `sinks`: f32 `[H]`.
     Dsinks "dsinks",
+    /// Added to the scores: `[B, H, Sq, Sk]` in the inputs' dtype or f32. Leading axes may be left out, and all but the last
+    /// may have length 1. -inf and the dtype's minimum mask a key.
+    Bias "bias",
+    /// The gradient of `bias`, in its shape.
+    Dbias "dbias",
+    /// Which keys each query sees: bool, shaped like a bias.
+    Mask "mask",
+    /// The same with one entry for each block of [`Options::block_size`](crate::Options::block_size).
+    BlockMask "block_mask",
+    /// Which of a sequence's last keys, one for each query, its queries see: bool `[B, H, Sq, Sq]`, broadcast like a bias.
+    TreeMask "tree_mask",
+    /// How many of each sequence's first keys are seen also by the queries before them: i32 `[B]`.
+    PrefixLens "prefix_lens",
+    /// What multiplies the elements of an 8-bit `k_cache`: f32 `[]`, `[Hkv]` or `[B, Hkv]`.
+    KScale "k_scale",
+    /// The same for `v_cache`.
+    VScale "v_scale",
 }
 
 impl Role {
+    /// The boolean masks. A call takes at most one.
+    pub const MASKS: [Role; 3] = [Role::Mask, Role::BlockMask, Role::TreeMask];
+
     /// Whether the tensor's last axis is a head's elements.
     pub const fn is_wide(self) -> bool {
         use Role::*;
@@ -96,7 +116,7 @@ impl Role {
 
     /// Whether the tensor is a gradient that backward computes.
     pub const fn is_gradient(self) -> bool {
-        matches!(self, Role::Dq | Role::Dk | Role::Dv | Role::Dsinks)
+        matches!(self, Role::Dq | Role::Dk | Role::Dv | Role::Dsinks | Role::Dbias)
     }
 }
 

@@ -49,14 +49,19 @@ pub struct Geometry {
     /// `core`: whether keys pass through workgroup memory, and how many teams' threads alternate.
     staged: bool,
     paired: u32,
-    /// `core`: whether a thread loads two runs of a 16-bit key or value at once, so that a team reads whole lines.
-    pub(crate) doubled: bool,
+    /// `core`: whether heads are too wide for that, so that all teams read the same keys from storage.
+    direct: bool,
+    /// `core`: how many runs of a key or value a thread loads at once, so that a team reads whole lines.
+    pub(crate) joined: u32,
     /// `core`: whether a team talks through subgroup operations.
     shuffles: bool,
 }
 
 /// The item, a few flags, and alignment.
 const SMALL_BYTES: u32 = 160;
+
+/// The widest head whose tiles `core` stages.
+const WIDEST_STAGED: u32 = 256;
 
 /// The backward pass stages each column's lse and delta.
 fn numbers(tile: Tile, slices: u32) -> u32 {
@@ -80,18 +85,19 @@ impl Geometry {
     }
 
     pub(crate) fn for_dtype(self, dtype: DType) -> Self {
-        Geometry { doubled: self.doubled && dtype.size() == 2, ..self }
+        Geometry { joined: self.joined.min(4 / dtype.size() as u32), ..self }
     }
 
     fn of_core(&Variant { tile, head_dim, value_dim, slices, .. }: &Variant, abilities: &Abilities) -> Option<Self> {
         let (rows, staged) = (tile.group_rows, tile.key_groups == 1);
         let lanes = Self::team_lanes(head_dim.max(value_dim), rows, tile.step);
         let threads = tile.row_groups * tile.key_groups * lanes;
-        let paired = if staged && tile.row_groups % 2 == 0 { 2 } else { 1 };
+        let direct = staged && head_dim.max(value_dim) > WIDEST_STAGED;
+        let paired = if staged && !direct && tile.row_groups % 2 == 0 { 2 } else { 1 };
         let shuffles =
             abilities.subgroups.is_some_and(|widths| lanes * paired <= widths.least && threads % widths.most == 0);
         let [key_runs, value_runs] = [head_dim, value_dim].map(|dim| dim.div_ceil(4 * lanes));
-        let tiles = if staged { tile.keys * (key_runs + value_runs) * lanes * 16 } else { 0 };
+        let tiles = if staged && !direct { tile.keys * (key_runs + value_runs) * lanes * 16 } else { 0 };
         let mail = threads * (u32::from(!shuffles || !staged) * rows * 16 + u32::from(!shuffles) * 20);
         let workgroup_bytes = tiles + mail + numbers(tile, slices) + SMALL_BYTES;
         let whole_steps = if staged {
@@ -109,7 +115,8 @@ impl Geometry {
             value_runs,
             staged,
             paired,
-            doubled: !staged && key_runs % 2 == 0 && value_runs % 2 == 0,
+            direct,
+            joined: if staged { 1 } else { 1 << (key_runs | value_runs | 4).trailing_zeros() },
             shuffles,
         })
     }

@@ -11,8 +11,12 @@ use crate::{Abilities, Geometry};
 pub struct Binding {
     /// Whether it is declared `read_write`.
     pub writable: bool,
+    /// Whether it is read through the workspace's binding, and so has none.
+    pub stashed: bool,
     pub(crate) name: &'static str,
     pub(crate) dtype: DType,
+    /// The bytes of an element.
+    size: usize,
     index: usize,
     /// The array's element type.
     element: &'static str,
@@ -42,13 +46,13 @@ impl Key {
         let (kernel, variant) = (launch.kernel, launch.variant);
         let tiled = variant.tile != Tile::default();
         let family = if tiled && !variant.plain { family } else { Family::Core };
-        let geometry =
-            Geometry::new(family, &variant, &abilities).map(|geometry| geometry.for_dtype(launch.operands[0].dtype));
+        let streamed = variant.quantised.unwrap_or(launch.operands[0].dtype);
+        let geometry = Geometry::new(family, &variant, &abilities).map(|geometry| geometry.for_dtype(streamed));
         let binding = |(index, operand): (usize, &Operand)| {
-            let Operand { name, dtype, writable, wide, .. } = *operand;
+            let Operand { name, dtype, writable, wide, stashed, .. } = *operand;
             let feeds_matrices = family == Family::Matrix && ["q", "dout", "k", "v"].contains(&name);
-            let doubled = geometry.is_some_and(|geometry| geometry.doubled) && ["k", "v"].contains(&name);
-            let run = if feeds_matrices || doubled { 8 } else { 4 * u32::from(wide) };
+            let joined = geometry.filter(|_| ["k", "v"].contains(&name)).map_or(1, |geometry| geometry.joined.max(1));
+            let (run, size) = (if feeds_matrices { 8 } else { 4 * joined * u32::from(wide) }, dtype.size());
             let vectors = wide && variant.aligned;
             let element = match name {
                 "records" => "Record",
@@ -56,12 +60,11 @@ impl Key {
                 "workspace" | "statistics" => "vec4<u32>",
                 "status" | "arrivals" => "atomic<u32>",
                 _ if dtype == DType::I32 => "i32",
-                _ if vectors && run as usize * dtype.size() == 8 => "vec2<u32>",
-                _ if vectors => "vec4<u32>",
-                _ if writable && dtype.size() == 2 => "atomic<u32>",
+                _ if vectors => ["u32", "vec2<u32>", "vec4<u32>"][run as usize * size / 8],
+                _ if writable && size < 4 => "atomic<u32>",
                 _ => "u32",
             };
-            Binding { writable, name, dtype, index, element, run, vectors }
+            Binding { writable, stashed, name, dtype, size, index, element, run, vectors }
         };
         let bindings = launch.operands.iter().enumerate().map(binding).collect();
         // WGSL always scales before it compares scores, so the scale's sign needs no shader of its own.

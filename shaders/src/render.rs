@@ -16,6 +16,7 @@ macro_rules! files {
 }
 
 const FILES: &[(&str, &str)] = files![
+    "bias_gradient.wgsl",
     "combine.wgsl",
     "core/backward.wgsl",
     "core/forward.wgsl",
@@ -25,10 +26,12 @@ const FILES: &[(&str, &str)] = files![
     "core/team.wgsl",
     "delta.wgsl",
     "merge.wgsl",
+    "pack_mask.wgsl",
     "pages.wgsl",
     "place.wgsl",
     "schedule.wgsl",
     "shared/backward.wgsl",
+    "shared/formats.wgsl",
     "shared/gradients.wgsl",
     "shared/item.wgsl",
     "shared/keys.wgsl",
@@ -36,6 +39,7 @@ const FILES: &[(&str, &str)] = files![
     "shared/mask.wgsl",
     "shared/operand.wgsl",
     "shared/partial.wgsl",
+    "shared/pattern.wgsl",
     "shared/prelude.wgsl",
     "shared/results.wgsl",
     "shared/rows.wgsl",
@@ -46,7 +50,9 @@ const FILES: &[(&str, &str)] = files![
     "shared/status.wgsl",
     "shared/tiles.wgsl",
     "sink_gradient.wgsl",
+    "stash.wgsl",
     "sum.wgsl",
+    "survey_mask.wgsl",
 ];
 
 /// Browsers have no cooperative matrices, and need not download these.
@@ -141,6 +147,10 @@ impl Key {
             Kernel::Sum => "sum.wgsl",
             Kernel::SinkGradient => "sink_gradient.wgsl",
             Kernel::FinishDq => unreachable!("WGSL has no float atomics, so its backward pass is never fused"),
+            Kernel::BiasGradient => "bias_gradient.wgsl",
+            Kernel::PackMask => "pack_mask.wgsl",
+            Kernel::SurveyMask => "survey_mask.wgsl",
+            Kernel::Stash => "stash.wgsl",
             Kernel::Merge => "merge.wgsl",
             Kernel::Combine => "combine.wgsl",
             Kernel::Place(_) => "place.wgsl",

@@ -20,7 +20,8 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
   record.tokens = counts.x;
   var needed = Interval();
   if (describe(&record, Interval(0, counts.y)) == NO_FAULT) {
-    let first_seen = select(record.cached, max(record.key_begin, record.position - p.left), counts.x > 0);
+    let by_first = seen(anchor_at(record.flags, 0), Interval(record.key_begin, record.key_end), record.position, record.position);
+    let first_seen = select(record.cached, by_first.begin, counts.x > 0);
     needed = Interval(min(first_seen, record.cached), record.key_end);
   }
 

@@ -89,5 +89,8 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
   #if "rotary_cos" in has
   values = vec4({% for n in range(4) %}rotated(row, quad.column + {{ n }}, values[{{ n }}], position), {% endfor %});
   #endif
+  #if "scale" in has
+  values /= scale_get(scale_row({{ "record.sequence" if "records" in has else "0" }}, 0, quad.head));
+  #endif
   sink_store(sink_row({{ sides[1 if placement == "gather" else 0] }}, quad.head), quad.column, VALUE_DIM, values);
 }

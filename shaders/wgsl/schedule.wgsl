@@ -149,7 +149,7 @@ fn row_tiles(record: Record) -> i32 {
 
 // The most tiles of keys that one tile of rows visits.
 fn key_tiles(record: Record) -> i32 {
-  let keys = seen(Interval(record.key_begin, record.key_end), record.position, record.position + record.tokens - 1);
+  let keys = seen(anchor_at(record.flags, record.position), Interval(record.key_begin, record.key_end), record.position, record.position + record.tokens - 1);
   let window = u32(p.left) + u32(p.right) + u32(p.tile_rows);
   return select(ceil_div(i32(min(u32(keys.end - keys.begin), window)), p.tile_keys), 0, is_empty(keys));
 }
@@ -227,7 +227,7 @@ fn list_item(count: i32, all: vec4<i32>, wanted: i32) -> Item {
   }
   let record = records[low];
   n -= counts_before(low)[kind];
-  let t = n / record.parts;
+  let t = in_turn(n / record.parts, row_tiles(record));
   var item = Item();
   #for field in ["sequence", "token", "position", "key_batch", "key_origin", "key_begin", "key_end", "parts", "flags"]
   item.{{ field }} = record.{{ field }};

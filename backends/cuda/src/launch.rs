@@ -5,14 +5,13 @@ use std::ptr;
 use std::sync::Arc;
 
 use cudarc::driver::{DriverError, result, sys};
-use tilefold_core::plan::{Launch, Operand, Params};
+use tilefold_core::plan::{Launch, MOST_OPERANDS, Operand, Params};
 use tilefold_core::{DType, Error, Result};
 
 use crate::Stream;
 use crate::driver::Context;
 use crate::source::Key;
 
-const MOST_OPERANDS: usize = 10;
 /// The operands that `hopper` kernels stream. After their views, those kernels take a tensor map of each.
 const STREAMED: [&str; 2] = ["k", "v"];
 
@@ -146,7 +145,8 @@ impl View {
         let format = match operand.dtype {
             DType::F16 => 0,
             DType::Bf16 => 1,
-            _ => 2,
+            DType::F32 | DType::I32 => 2,
+            _ => 3,
         };
         Ok(View { data: operand.offset * size, batch_stride, head_stride, token_stride: token_stride as u32, format })
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::LazyLock;
 
 use tilefold_core::DType;
-use tilefold_core::plan::{self, HELPER_THREADS, Kernel, Launch, Placement, Variant};
+use tilefold_core::plan::{self, HELPER_THREADS, Kernel, Launch, Pattern, Placement, Variant};
 
 use crate::tiles::{Job, hopper, mma};
 
@@ -19,6 +19,7 @@ const WRITTEN: &[(&str, &str)] = files![
     "ptx/mma.cuh",
     "ptx/scalar.cuh",
     "ptx/sync.cuh",
+    "shared/bias_gradient.cu",
     "shared/combine.cu",
     "shared/delta.cu",
     "shared/finish_dq.cu",
@@ -28,10 +29,13 @@ const WRITTEN: &[(&str, &str)] = files![
     "shared/mask.cuh",
     "shared/merge.cu",
     "shared/merge.cuh",
+    "shared/pack_mask.cu",
     "shared/pages.cu",
     "shared/partial.cuh",
+    "shared/pattern.cuh",
     "shared/place.cu",
     "shared/progress.cuh",
+    "shared/quantised.cuh",
     "shared/rows.cuh",
     "shared/schedule.cu",
     "shared/score.cuh",
@@ -41,6 +45,7 @@ const WRITTEN: &[(&str, &str)] = files![
     "shared/statistics.cuh",
     "shared/status.cuh",
     "shared/sum.cu",
+    "shared/survey_mask.cu",
     "shared/tile.cuh",
     "shared/view.cuh",
     "shared/warp.cuh",
@@ -49,7 +54,9 @@ const WRITTEN: &[(&str, &str)] = files![
     "sm80/forward.cu",
     "sm80/product.cuh",
     "sm80/stream.cuh",
+    "sm80/wide.cu",
     "sm90/backward.cu",
+    "sm90/bias.cuh",
     "sm90/forward.cu",
     "sm90/pipeline.cuh",
     "sm90/product.cuh",
@@ -101,7 +108,11 @@ impl Key {
     pub fn of(launch: &Launch) -> Self {
         let decides = |name: &str| launch.kernel != Kernel::Combine && !name.starts_with("rotary") || name == "out";
         let bf16 = launch.operands.iter().any(|operand| operand.dtype == DType::Bf16 && decides(operand.name));
-        Key { kernel: launch.kernel, variant: launch.variant, bf16 }
+        let variant = match launch.kernel {
+            Kernel::BiasGradient => Variant { tile: mma::BIAS_GRADIENT, group: 1, ..launch.variant },
+            _ => launch.variant,
+        };
+        Key { kernel: launch.kernel, variant, bf16 }
     }
 
     /// The same kernel for memory that is not aligned.
@@ -131,6 +142,8 @@ impl Key {
             ("VALUE_DIM", variant.value_dim),
             ("GROUP", variant.group),
             ("PAGE_SIZE", variant.page_size),
+            ("SLICE", variant.slice),
+            ("SLICES", variant.slices),
         ];
         let flags = [
             ("BF16", self.bf16),
@@ -144,6 +157,18 @@ impl Key {
             ("ACCUMULATE", variant.accumulate),
             ("SOFTCAP", variant.softcap),
             ("ALIBI", variant.alibi),
+            ("BIASED", variant.biased),
+            ("CHUNKED", variant.chunked),
+            ("PREFIXED", variant.prefixed),
+            ("ELEMENT_MASK", variant.pattern == Some(Pattern::Elements)),
+            ("BLOCK_MASK", variant.pattern == Some(Pattern::Blocks)),
+            ("TREE_MASK", variant.pattern == Some(Pattern::Tree)),
+            ("SPARSE", variant.sparse),
+            ("CUT", variant.cut),
+            ("E4M3", variant.quantised == Some(DType::E4m3)),
+            ("I8", variant.quantised == Some(DType::I8)),
+            ("LATENT", variant.latent),
+            ("WIDE", self.is_wide()),
             ("UNORDERED", variant.unordered),
             ("DROPOUT", variant.dropout),
             ("PLACE_APPEND", places(Placement::Append)),
@@ -171,6 +196,7 @@ impl Key {
             Kernel::Schedule => "shared/schedule.cu",
             Kernel::Attend if self.is_hopper() => "sm90/forward.cu",
             Kernel::Gradient if self.is_hopper() => "sm90/backward.cu",
+            Kernel::Attend if self.is_wide() => "sm80/wide.cu",
             Kernel::Attend if self.variant.tile.key_groups > 1 => "sm80/decode.cu",
             Kernel::Attend => "sm80/forward.cu",
             Kernel::Gradient => "sm80/backward.cu",
@@ -178,6 +204,10 @@ impl Key {
             Kernel::SinkGradient => "shared/sink_gradient.cu",
             Kernel::FinishDq => "shared/finish_dq.cu",
             Kernel::Sum => "shared/sum.cu",
+            Kernel::BiasGradient => "shared/bias_gradient.cu",
+            Kernel::PackMask => "shared/pack_mask.cu",
+            Kernel::SurveyMask => "shared/survey_mask.cu",
+            Kernel::Stash => unreachable!("CUDA kernels have room for every operand"),
             Kernel::Merge => "shared/merge.cu",
             Kernel::Combine => "shared/combine.cu",
             Kernel::Place(_) => "shared/place.cu",
@@ -187,6 +217,22 @@ impl Key {
     /// Whether it is a tiled kernel of the `hopper` family, which alone is persistent.
     pub fn is_hopper(&self) -> bool {
         self.variant.persistent && self.variant.tile.rows() > 0
+    }
+
+    fn job(&self) -> Job {
+        let Variant { head_dim, value_dim, biased, quantised, latent, .. } = self.variant;
+        Job {
+            backward: self.kernel == Kernel::Gradient,
+            head_dim,
+            value_dim,
+            biased,
+            quantised: quantised.is_some(),
+            latent,
+        }
+    }
+
+    fn is_wide(&self) -> bool {
+        self.kernel == Kernel::Attend && !self.is_hopper() && self.job().is_wide()
     }
 
     /// The rows of one tensor copy, if the kernel streams by them. Short runs are quicker to copy row by row.
@@ -205,8 +251,10 @@ impl Key {
 
     /// Dynamic shared memory.
     pub fn shared_bytes(&self) -> u32 {
-        let Variant { tile, head_dim, value_dim, .. } = self.variant;
-        let job = Job { backward: self.kernel == Kernel::Gradient, head_dim, value_dim };
-        if self.is_hopper() { hopper::shared_bytes(job, tile) } else { mma::shared_bytes(job, tile) }
+        match self.kernel {
+            Kernel::BiasGradient => mma::BIAS_GRADIENT_BYTES,
+            _ if self.is_hopper() => hopper::shared_bytes(self.job(), self.variant.tile),
+            _ => mma::shared_bytes(self.job(), self.variant.tile),
+        }
     }
 }

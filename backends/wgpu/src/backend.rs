@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Mutex;
 
-use tilefold_core::plan::{Program, Source};
+use tilefold_core::plan::{MOST_OPERANDS, Program, Source};
 use tilefold_core::{Backend, Choice, Error, Family, Problem, Result, Stage, Status, Tensors};
 use tilefold_shaders::Key;
 
@@ -50,13 +50,14 @@ impl WgpuBackend {
     /// Natively it first runs tiny known problems: a driver that cuts loops short is refused, and cooperative matrices
     /// that give a wrong answer are left out of [`Backend::families`].
     pub fn new(adapter: &wgpu::Adapter, device: &wgpu::Device, queue: &wgpu::Queue) -> Result<Self> {
+        let blank = || transfer::allocate(device, MOST_OPERANDS as u64 * ALIGNMENT);
         let backend = WgpuBackend {
             device: device.clone(),
             queue: queue.clone(),
             profile: Profile::of(adapter, device),
             pipelines: Mutex::default(),
             status: transfer::allocate(device, size_of::<Status>() as u64)?,
-            blanks: [transfer::allocate(device, 9 * ALIGNMENT)?, transfer::allocate(device, 9 * ALIGNMENT)?],
+            blanks: [blank()?, blank()?],
         };
         #[cfg(not(target_family = "wasm"))]
         let backend = crate::probe::prove(backend, &adapter.get_info())?;

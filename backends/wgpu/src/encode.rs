@@ -53,7 +53,8 @@ impl Step {
         uniforms.resize(start + ALIGNMENT as usize, 0);
         uniforms.extend(bytemuck::bytes_of(&launch.params));
         uniforms.resize(start + UNIFORM_BYTES as usize, 0);
-        Step { pipeline, workgroups: launch.workgroups, uniforms: start as u64, operands: launch.operands }
+        let operands = launch.operands.into_iter().filter(|operand| !operand.stashed).collect();
+        Step { pipeline, workgroups: launch.workgroups, uniforms: start as u64, operands }
     }
 
     pub fn bind<'a>(

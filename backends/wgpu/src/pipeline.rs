@@ -14,8 +14,8 @@ pub(crate) struct Pipeline {
 impl Pipeline {
     pub fn new(device: &wgpu::Device, key: &Key) -> Result<Self> {
         let (label, source) = (Some(key.file()), wgpu::ShaderSource::Wgsl(key.render()?.into()));
-        let storage =
-            key.bindings.iter().map(|binding| wgpu::BufferBindingType::Storage { read_only: !binding.writable });
+        let bound = key.bindings.iter().filter(|binding| !binding.stashed);
+        let storage = bound.map(|binding| wgpu::BufferBindingType::Storage { read_only: !binding.writable });
         let entry = |(ty, binding)| wgpu::BindGroupLayoutEntry {
             binding,
             visibility: wgpu::ShaderStages::COMPUTE,

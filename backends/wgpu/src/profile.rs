@@ -120,7 +120,8 @@ impl Profile {
             // Metal's storage barrier orders memory only within a workgroup.
             coherent: !metal
                 && features.contains(Features::MEMORY_DECORATION_COHERENT)
-                && device.limits().max_storage_buffers_per_shader_stage > 8,
+                && device.limits().max_storage_buffers_per_shader_stage
+                    > wgpu::Limits::default().max_storage_buffers_per_shader_stage,
             browser: info.backend == wgpu::Backend::BrowserWebGpu,
         };
         let plain = Profile { many_registers: info.vendor == NVIDIA, ..Profile::new(abilities, device.limits()) };

@@ -8,14 +8,14 @@ use super::Table;
 use super::forward::{one, window};
 use crate::{Batch, Case, Storage, indices, normal};
 
-fn ragged() -> Batch {
+pub(super) fn ragged() -> Batch {
     Batch::new(&[[70, 70], [0, 0], [130, 130], [3, 3], [40, 40]]).heads(4, 2, 64)
 }
 
 /// With f32 gradients that already hold something.
-fn accumulating(mut case: Case) -> Case {
+pub(super) fn accumulating(mut case: Case) -> Case {
     case.options.accumulate = true;
-    let pairs = [(Q, Dq), (K, Dk), (V, Dv), (Sinks, Dsinks)];
+    let pairs = [(Q, Dq), (K, Dk), (V, Dv), (Sinks, Dsinks), (Bias, Dbias)];
     let sums =
         pairs.map(|(input, gradient)| Some((gradient, normal(F32, case.tensors.get(input)?.shape(), gradient as u64))));
     case.tensors.extend(sums.into_iter().flatten());

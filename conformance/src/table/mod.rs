@@ -2,7 +2,10 @@
 
 mod backward;
 mod forward;
+mod heads;
+mod patterns;
 mod property;
+mod quantised;
 mod serving;
 mod stored;
 
@@ -52,6 +55,12 @@ pub fn table() -> Vec<Entry> {
         ("append", serving::append),
         ("faults", serving::faults),
         ("backward", backward::cases),
+        ("bias", patterns::bias),
+        ("boolean", patterns::boolean),
+        ("positions", patterns::positions),
+        ("wide", heads::wide),
+        ("latent", heads::latent),
+        ("8-bit", quantised::cases),
     ];
     let mut table = Table::default();
     for (group, fill) in groups {

@@ -9,11 +9,11 @@ use super::forward::{one, window};
 use crate::Storage::{Cache, Packed, Paged};
 use crate::{Batch, Case, indices, normal};
 
-fn decode(keys: &[usize]) -> Batch {
+pub(super) fn decode(keys: &[usize]) -> Batch {
     Batch::new(&keys.iter().map(|&keys| [1, keys]).collect::<Vec<_>>()).heads(8, 2, 64).stored(Paged(16))
 }
 
-fn mixed() -> Batch {
+pub(super) fn mixed() -> Batch {
     Batch::new(&[[1, 300], [70, 200], [0, 40], [4, 77], [1, 1], [33, 33]]).heads(8, 2, 64).stored(Paged(16))
 }
 
@@ -147,7 +147,7 @@ fn pool(dtype: tilefold::DType, dim: usize) -> Tensors<HostTensor> {
     [(KCache, normal(dtype, &[40, 4, 2, dim], 1)), (VCache, normal(dtype, &[40, 4, 2, dim], 2))].into_iter().collect()
 }
 
-fn slots(dtype: tilefold::DType, dim: usize) -> Case {
+pub(super) fn slots(dtype: tilefold::DType, dim: usize) -> Case {
     let new = |seed| normal(dtype, &[5, 2, dim], seed);
     Case::new(
         Operation::WriteCache,
@@ -155,7 +155,7 @@ fn slots(dtype: tilefold::DType, dim: usize) -> Case {
     )
 }
 
-fn copies() -> Case {
+pub(super) fn copies() -> Case {
     let pairs = HostTensor::new(&[3, 2], &[3, 39, 39, 0, 3, 7]).expect("there are three pairs");
     Case::new(Operation::CopyPages, pool(F16, 64).with(PageCopies, pairs)).fused(&[KCache, VCache], &[0, 4, 1, 2, 3])
 }

@@ -1,5 +1,6 @@
 //! The structs and constants that the host and both kernel languages share. Each backend declares them from here.
 
+use super::{BIAS_TILE, MOST_OPERANDS};
 use crate::Status;
 
 /// A member of a shared struct: its name, and `u32`, `i32` or `f32`.
@@ -122,6 +123,30 @@ shared_struct! {
         partials_at: u32,
         /// One unit for each workgroup: whether it declined its tile.
         flags_at: u32,
+
+        /// The length of a chunk of positions.
+        chunk: i32,
+        /// The most queries and keys that the bias and the mask have room for.
+        covered_queries: i32,
+        covered_keys: i32,
+        /// The mask as bits: where they start, their shape, the words of a row, and what one of them stands for.
+        mask_at: u32,
+        mask_batches: i32,
+        mask_heads: i32,
+        mask_rows: i32,
+        mask_columns: i32,
+        mask_words: i32,
+        block_queries: i32,
+        block_keys: i32,
+        /// The mask's survey: where it starts, its tiles of rows, and how many pairs of words each of those has. A pair has
+        /// two bits for each of 32 tiles of keys: whether the mask shows any of it, and whether it shows all.
+        survey_at: u32,
+        survey_rows: i32,
+        survey_words: i32,
+        /// Which of a bias's batch, heads and queries its gradient is summed over, as bits 0 to 2.
+        summed: u32,
+        /// Query heads.
+        all_heads: i32,
     }
 }
 
@@ -210,8 +235,11 @@ pub const STRUCTS: [(&str, &[Field]); 3] =
 pub fn constants() -> Vec<(String, u32)> {
     // BAD rows come out NaN. MERGED items leave partial results. PREFIX items are merged by their sharers. HELPED
     // items take in one partial result themselves.
-    let flags = [("BAD", 1), ("MERGED", 2), ("PREFIX", 4), ("HELPED", 8)].map(|(name, bit)| (name.to_string(), bit));
+    // From ANCHOR_SHIFT on, the flags hold the key at which a sequence's chunks start, or its bidirectional prefix ends.
+    let flags = [("BAD", 1), ("MERGED", 2), ("PREFIX", 4), ("HELPED", 8), ("ANCHOR_SHIFT", 4)];
+    let sizes = [("BIAS_TILE", BIAS_TILE), ("MOST_OPERANDS", MOST_OPERANDS as u32)];
+    let flags = flags.into_iter().chain(sizes).map(|(name, bit)| (name.to_string(), bit));
     let words =
         Status::TENSORS.iter().zip(0..).map(|(role, word)| (format!("IN_{}", role.name().to_uppercase()), word));
-    flags.into_iter().chain(words).collect()
+    flags.chain(words).collect()
 }

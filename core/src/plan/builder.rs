@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::region::{self, AXES, Axis, Extent, Region, View};
-use super::{HELPER_THREADS, Kernel, Launch, Params, Program, Source, Target, Variant};
+use super::{HELPER_THREADS, Kernel, Launch, Params, Program, Source, Target, Variant, mask};
 use crate::{Addressing, Alignment, Choice, DType, Layout, Problem, Result, Role, Status};
 
 /// A reach that no window can exceed, and that cannot overflow when added to a position.
@@ -55,6 +55,40 @@ impl<'a> Builder<'a> {
         roles.iter().filter_map(|&role| Some(View::whole(role, self.problem.layouts().get(role)?))).collect()
     }
 
+    /// Those of `roles` that the problem has, which are small. If they do not fit beside a kernel's `others` bindings,
+    /// they are copied into the workspace, which for that kernel begins at `start`.
+    pub fn small(&mut self, roles: &[Role], others: usize, start: u64) -> Result<Vec<View>> {
+        let view = |&role: &Role| Some(View::per_head(role, self.problem.layouts().get(role)?));
+        let views: Vec<View> = roles.iter().filter_map(view).collect();
+        if others + views.len() <= self.target.limits.bindings {
+            return Ok(views);
+        }
+        let stash = |view: View| {
+            let copy = self.reserve(view.width * 4);
+            let views = vec![view.clone().named("source"), scratch("sink", &copy)];
+            let params = Params { capacity: view.width as i32, ..self.params };
+            let call = Call { kernel: Kernel::Stash, variant: Variant::default(), views };
+            self.spread(&call, params, [1; AXES], |_| view.width.div_ceil(HELPER_THREADS.into()))?;
+            Ok(View { stashed: true, width: 0, ..view.in_workspace(copy.start - start) })
+        };
+        views.into_iter().map(stash).collect()
+    }
+
+    /// The bias, if there is one, whose queries and keys follow `axes`.
+    pub fn bias(&self, axes: [Axis; 2]) -> Option<View> {
+        let (layout, shape) = (self.problem.layouts().get(Role::Bias)?, self.problem.shape());
+        let view = View::scores(Role::Bias, layout, axes, shape.group() as u64);
+        let [batches, _, queries, keys] = layout.broadcast().0.map(|length| length as u64);
+        let mut own = [batches; AXES];
+        (own[axes[0] as usize], own[axes[1] as usize]) = (queries, keys);
+        // Its own axes count from each sequence's start, and a region's count through the tensors.
+        Some(match shape.addressing {
+            Addressing::Dense => view,
+            _ if shape.packed => view.uncut(&[Axis::Batch, axes[0], axes[1]], own),
+            _ => view.uncut(&axes[1..], own),
+        })
+    }
+
     /// A tensor with a row for each query and head.
     pub fn query_rows(&self, role: Role) -> Result<View> {
         let layout = self.problem.layouts().require(role)?;
@@ -92,14 +126,16 @@ impl<'a> Builder<'a> {
     pub fn launch(&mut self, call: &Call, mut params: Params, region: &Region, work: Range<u64>) {
         region.describe(&mut params);
         params.first_work = work.start as i32;
+        let mut operands: Vec<_> = call.views.iter().map(|view| view.operand(region)).collect();
+        operands.sort_by_key(|operand| operand.stashed);
         let launch = Launch {
             kernel: call.kernel,
             variant: Variant { aligned: call.views.iter().all(View::is_aligned), ..call.variant },
             workgroups: (work.end - work.start) as u32,
             params,
-            operands: call.views.iter().map(|view| view.operand(region)).collect(),
+            operands,
         };
-        let prepares = matches!(call.kernel, Kernel::Pages | Kernel::Schedule);
+        let prepares = matches!(call.kernel, Kernel::Pages | Kernel::Schedule | Kernel::PackMask | Kernel::SurveyMask);
         if prepares { &mut self.prepare } else { &mut self.compute }.push(launch);
     }
 
@@ -123,11 +159,7 @@ impl<'a> Builder<'a> {
 
     /// The same for a kernel whose workgroups take `rows_each` rows.
     pub fn spread_rows(&mut self, call: &Call, extent: Extent, rows_each: u32) -> Result<()> {
-        self.spread(call, self.params, extent, |region| {
-            let rows: u64 =
-                [Axis::Batch, Axis::Token, Axis::Head, Axis::Member].map(|axis| region.length(axis)).iter().product();
-            rows.div_ceil(rows_each.into())
-        })
+        self.spread(call, self.params, extent, |region| region.rows().div_ceil(rows_each.into()))
     }
 
     pub fn finish(self) -> Program {
@@ -172,6 +204,7 @@ pub(super) fn scratch(name: &'static str, bytes: &Range<u64>) -> View {
         steps: [0; AXES],
         width: (bytes.end - bytes.start) / 4,
         wide: false,
+        stashed: false,
     }
 }
 
@@ -185,14 +218,18 @@ fn params(problem: &Problem) -> Params {
     let length = |role: Role, axis: usize| problem.layouts().get(role).map_or(0, |layout| layout.shape()[axis] as i32);
     let (probability, seed) = options.dropout.map_or((0.0, 0), |dropout| (dropout.probability, dropout.seed));
     let paged = shape.addressing == Addressing::Paged;
+    let [covered_queries, covered_keys] = mask::covered(problem);
     Params {
         batch: shape.batch as i32,
         packed: shape.packed.into(),
         queries: shape.queries as i32,
         keys: shape.keys as i32,
         heads_per_kv: shape.group() as i32,
-        left: reach(options.window.left),
-        right: if options.causal { 0 } else { reach(options.window.right) },
+        left: reach(options.reach().left),
+        right: reach(options.reach().right),
+        chunk: options.chunk.unwrap_or(0) as i32,
+        covered_queries,
+        covered_keys,
         shift: options.offsets.query as i32 - options.offsets.key as i32,
         bottom_right: (options.alignment == Alignment::BottomRight).into(),
         scale: problem.scale(),
@@ -215,7 +252,7 @@ fn params(problem: &Problem) -> Params {
         rotary_positions: if problem.has(Role::RotaryCos) { length(Role::RotaryCos, 0) } else { UNBOUNDED },
         rotary_pairs: length(Role::RotaryCos, 1),
         rotary_interleaved: options.rotary_interleaved.into(),
-        rotary_advances: (options.causal || options.window != Default::default()).into(),
+        rotary_advances: (options.reach() != Default::default()).into(),
         ..Params::default()
     }
 }

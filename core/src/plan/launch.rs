@@ -32,6 +32,26 @@ pub enum Kernel {
     FinishDq,
     /// The gradient of the sinks.
     SinkGradient,
+    /// The gradient of one tile of the bias.
+    BiasGradient,
+    /// Turns a boolean mask into bits.
+    PackMask,
+    /// Finds the tiles that those bits hide altogether, and those that they show altogether.
+    SurveyMask,
+    /// Copies a small tensor into the workspace, for a kernel that has no binding left for it.
+    Stash,
+}
+
+/// What the bits of a mask stand for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Pattern {
+    /// A query and a key.
+    Elements,
+    /// A block of those.
+    Blocks,
+    /// A query, and the key of one of the queries.
+    Tree,
 }
 
 /// Where [`Kernel::Place`] puts each row.
@@ -74,20 +94,48 @@ impl Kernel {
                 "items",
                 "status",
                 "arrivals",
+                "prefix_lens",
             ],
             Kernel::Delta => &["dout", "out", "lse", "dlse", "statistics", "dq_sums", "arrivals"],
             Kernel::Gradient => {
-                &["q", "dout", "k", "v", "first", "second", "alibi_slopes", "workspace", "dq_sums", "arrivals"]
+                &["q", "dout", "k", "v", "first", "second", "alibi_slopes", "workspace", "dq_sums", "arrivals", "bias"]
             }
             Kernel::Sum => &["first", "second", "workspace"],
             Kernel::FinishDq => &["dq", "records", "dq_sums"],
             Kernel::SinkGradient => &["sinks", "dsinks", "statistics"],
-            Kernel::Attend => &["q", "k", "v", "out", "lse", "alibi_slopes", "sinks", "workspace", "arrivals"],
+            Kernel::Attend => &[
+                "q",
+                "k",
+                "v",
+                "out",
+                "lse",
+                "alibi_slopes",
+                "sinks",
+                "workspace",
+                "arrivals",
+                "bias",
+                "k_scale",
+                "v_scale",
+            ],
             Kernel::Merge => &["out", "lse", "sinks", "workspace"],
             Kernel::Combine => &["out_a", "lse_a", "out_b", "lse_b", "out", "lse"],
-            Kernel::Place(_) => {
-                &["source", "sink", "rotary_cos", "rotary_sin", "records", "pages", "status", "values", "value_sink"]
-            }
+            Kernel::Place(_) => &[
+                "source",
+                "sink",
+                "rotary_cos",
+                "rotary_sin",
+                "records",
+                "pages",
+                "status",
+                "values",
+                "value_sink",
+                "scale",
+                "value_scale",
+            ],
+            Kernel::BiasGradient => &["q", "dout", "k", "v", "bias", "dbias", "alibi_slopes", "workspace", "records"],
+            Kernel::PackMask => &["mask", "bits"],
+            Kernel::SurveyMask => &["bits", "survey", "arrivals"],
+            Kernel::Stash => &["source", "sink"],
         }
     }
 }
@@ -101,7 +149,7 @@ pub struct Variant {
     pub head_dim: u32,
     /// Elements of a value.
     pub value_dim: u32,
-    /// Whether every row is a whole number of aligned runs of 8 elements.
+    /// Whether every row is a whole number of aligned runs of 8 elements, or of 16 where those are bytes.
     pub aligned: bool,
     /// Whether items come from the work list, and not from the workgroup's index.
     pub listed: bool,
@@ -125,6 +173,20 @@ pub struct Variant {
     pub softcap: bool,
     /// Whether scores get ALiBi.
     pub alibi: bool,
+    /// Whether scores get a bias.
+    pub biased: bool,
+    /// Whether positions are cut into chunks.
+    pub chunked: bool,
+    /// Whether sequences have bidirectional prefixes.
+    pub prefixed: bool,
+    /// What the mask's bits stand for, if there is a mask.
+    pub pattern: Option<Pattern>,
+    /// Whether the mask has a survey, by which tiles are skipped. Tiles of rows then count from a sequence's start.
+    pub sparse: bool,
+    /// The dtype of a cache that has 8 bits.
+    pub quantised: Option<DType>,
+    /// Whether the values lie in the keys' memory, and have their scale.
+    pub latent: bool,
     /// Whether the scale is not positive, so that the largest product is not the largest score.
     pub unordered: bool,
     /// Whether probabilities are dropped.
@@ -167,6 +229,8 @@ pub struct Operand {
     pub writable: bool,
     /// Whether its rows are a head's elements, which kernels move in runs.
     pub wide: bool,
+    /// Whether it has no binding of its own, and is read through that of `workspace`. Such operands come last.
+    pub stashed: bool,
     /// Where the whole tensor's first element lies, in elements.
     pub offset: u64,
     /// The steps between rows, in elements.

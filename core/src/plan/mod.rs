@@ -9,22 +9,31 @@ mod builder;
 mod cache;
 mod forward;
 mod launch;
+mod mask;
 mod region;
 mod sweep;
 
 pub use abi::{Field, Params, STRUCTS, constants};
-pub use launch::{Kernel, Launch, Operand, Placement, Source, Variant};
+pub use launch::{Kernel, Launch, Operand, Pattern, Placement, Source, Variant};
 
 use crate::{Choice, Family, Operation, Problem, Result, Stage, Tile};
 
 /// Threads in a workgroup of every kernel that has no tile.
 pub const HELPER_THREADS: u32 = 256;
 
+/// The most operands that a kernel has.
+pub const MOST_OPERANDS: usize = 12;
+
+/// The queries, and the keys, in a workgroup's tile of a bias's gradient.
+pub const BIAS_TILE: u32 = 64;
+
 /// What one launch may not exceed.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     /// The bytes of one buffer that a kernel can see.
     pub binding_bytes: u64,
+    /// Bindings.
+    pub bindings: usize,
     /// Workgroups.
     pub workgroups: u32,
     /// Arithmetic on each multiprocessor, so that no watchdog fires.
@@ -58,9 +67,11 @@ pub struct Target {
     pub merges: u32,
     /// How the main kernel's workgroups get their items.
     pub dispatch: Dispatch,
-    /// In how many slices of their columns the backward pass computes dQ, and dK and dV. With `None`, one pass computes
-    /// all three.
-    pub slices: Option<[u32; 2]>,
+    /// The most elements of a value that the forward kernel can take. Wider values take several passes.
+    pub value_width: u32,
+    /// In how many slices of their columns the backward pass computes dQ, and dK and dV. With no slices of its own, dQ is
+    /// summed in the passes for the other two.
+    pub slices: [u32; 2],
     /// Multiprocessors.
     pub processors: u32,
     /// The limits of a launch.
@@ -123,6 +134,8 @@ pub struct Demand {
     pub band: u64,
     /// Pairs of a sequence and a KV head.
     pub units: u64,
+    /// The rows and the keys of a block that a mask hides or shows as one.
+    pub block: Option<[u64; 2]>,
 }
 
 impl Demand {
@@ -130,22 +143,36 @@ impl Demand {
     pub fn of(problem: &Problem) -> Self {
         let (shape, options) = (problem.shape(), problem.options());
         if options.batch_invariant {
-            return Demand { rows: 64, keys: 4096, band: u64::MAX, units: 4096 };
+            return Demand { rows: 64, keys: 4096, band: u64::MAX, units: 4096, block: None };
         }
         let (batch, total) = (shape.batch.max(1), shape.total_queries());
         // A serving batch is mostly single tokens, so what is left over may well be one long chunk.
         let likely = if shape.packed && shape.is_cached() { (total + 1).saturating_sub(batch) } else { total / batch };
         let queries = options.max_query_len.map_or(likely, |most| most.min(likely)).max(1);
         let keys = if shape.packed && !shape.is_cached() { shape.keys / batch } else { sweep::most_keys(problem) };
-        let masked = options.causal || options.window != Default::default();
-        let seen = options.window.left.map_or(keys as u64, |left| u64::from(left).min(keys as u64));
+        let masked = options.reach() != Default::default();
+        let seen = options.reach().left.map_or(keys as u64, |left| u64::from(left).min(keys as u64));
         let sharers = if forward::shares_prefixes(problem) { batch } else { 1 };
         Demand {
             rows: (queries * sharers * shape.group()) as u64,
             keys: keys as u64,
             band: if masked { seen * shape.group() as u64 } else { u64::MAX },
             units: (total.div_ceil(queries * sharers).max(1) * shape.kv_heads) as u64,
+            block: options.block_size.map(|[queries, keys]| match problem.operation() {
+                Operation::Backward => [keys.into(), queries.into()],
+                _ if mask::parts_heads(problem) => [queries.into(), keys.into()],
+                _ => [u64::from(queries) * shape.group() as u64, keys.into()],
+            }),
         }
+    }
+
+    /// How many times the work of a lone block it takes to cover one with this tile.
+    pub fn waste(&self, tile: &Tile) -> f64 {
+        let along = |block: u64, tile: u32| match u64::from(tile) {
+            tile if block % tile == 0 => 1.0,
+            tile => (tile + if tile % block == 0 { 0 } else { block }) as f64 / block as f64,
+        };
+        self.block.map_or(1.0, |[rows, keys]| along(rows, tile.rows()) * along(keys, tile.keys))
     }
 
     /// Whether the problem is so small that only latency counts, so that it is best spread as thinly as it can be.

@@ -36,6 +36,11 @@ impl Region {
         self.0[axis as usize].end - self.0[axis as usize].start
     }
 
+    /// How many pairs of a token and a head it has.
+    pub fn rows(&self) -> u64 {
+        [Axis::Batch, Axis::Token, Axis::Head, Axis::Member].map(|axis| self.length(axis)).iter().product()
+    }
+
     /// This region in pieces no longer than `piece` along `axes`. An empty axis gives one empty piece.
     pub fn pieces(&self, piece: Extent, axes: &[Axis]) -> Vec<Region> {
         axes.iter().fold(vec![self.clone()], |regions, &axis| {
@@ -78,6 +83,7 @@ pub(super) struct View {
     pub width: u64,
     /// Whether kernels move its rows in runs of elements.
     pub wide: bool,
+    pub stashed: bool,
 }
 
 impl View {
@@ -95,7 +101,36 @@ impl View {
             steps: [0; AXES],
             width: (layout.bytes() / dtype.size() as u64).saturating_sub(offset),
             wide: false,
+            stashed: false,
         }
+    }
+
+    /// A tensor of `[batch, head]` that may be broadcast along either.
+    pub fn per_head(role: Role, layout: &Layout) -> Self {
+        let [batch, head] = layout.broadcast().1.map(|stride| stride as u64);
+        View { strides: [batch, 0, head], ..Self::whole(role, layout) }
+    }
+
+    /// A tensor of `[batch, head, query, key]` that may be broadcast. Its last two axes follow `axes`.
+    pub fn scores(role: Role, layout: &Layout, axes: [Axis; 2], members: u64) -> Self {
+        let [batch, head, query, key] = layout.broadcast().1.map(|stride| stride as u64);
+        let mut steps = [batch, 0, head * members, if members > 1 { head } else { 0 }, 0, 0];
+        (steps[axes[0] as usize], steps[axes[1] as usize]) = (query, key);
+        View {
+            strides: [batch, query, head],
+            steps,
+            width: layout.elements().min(1) as u64,
+            ..Self::whole(role, layout)
+        }
+    }
+
+    /// The same tensor, of which every region needs all along `axes`, where it is as long as `extent` says.
+    pub fn uncut(mut self, axes: &[Axis], extent: Extent) -> Self {
+        for &axis in axes {
+            let step = std::mem::take(&mut self.steps[axis as usize]);
+            self.width += self.width.min(1) * extent[axis as usize].saturating_sub(1) * step;
+        }
+        self
     }
 
     /// A tensor of `[batch, token, head, element]`, or without the batch. Its first two axes follow `axes`, and each
@@ -129,6 +164,11 @@ impl View {
         View { name, ..self }
     }
 
+    /// A range of each row's elements.
+    pub fn columns(self, range: &Range<u64>) -> Self {
+        View { offset: self.offset + range.start, width: self.width.min(range.end - range.start), ..self }
+    }
+
     pub fn written(self) -> Self {
         View { writable: true, ..self }
     }
@@ -139,7 +179,8 @@ impl View {
     }
 
     pub fn is_aligned(&self) -> bool {
-        !self.wide || self.strides.iter().chain([&self.offset, &self.width]).all(|elements| elements % 8 == 0)
+        let run = if self.dtype.size() == 1 { 16 } else { 8 };
+        !self.wide || self.strides.iter().chain([&self.offset, &self.width]).all(|elements| elements % run == 0)
     }
 
     pub fn operand(&self, region: &Region) -> Operand {
@@ -147,8 +188,8 @@ impl View {
             self.offset + region.0.iter().zip(self.steps).map(|(range, step)| range.start * step).sum::<u64>();
         let start = if self.width == 0 { 0 } else { start * self.dtype.size() as u64 };
         let bytes = start..start + self.span(region.0.each_ref().map(|range| range.end - range.start));
-        let View { name, source, dtype, writable, wide, offset, strides, .. } = *self;
-        Operand { name, source, dtype, writable, wide, offset, strides, bytes }
+        let View { name, source, dtype, writable, wide, stashed, offset, strides, .. } = *self;
+        Operand { name, source, dtype, writable, wide, stashed, offset, strides, bytes }
     }
 
     /// The bytes from a region's first element to its last.

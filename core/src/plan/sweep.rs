@@ -7,9 +7,10 @@ use std::ops::Range;
 
 use super::abi::{Item, Record};
 use super::builder::{Builder, Call, UNBOUNDED, chunks, scratch, status};
+use super::mask::{self, Survey};
 use super::region::{Axis, Extent, Region, View};
 use super::{Dispatch, Kernel, Params, Variant};
-use crate::{Addressing, Error, Problem, Result, Tile};
+use crate::{Addressing, Error, Problem, Result, Role, Tile};
 
 /// The keys and values that workgroups running side by side should fit in.
 const CACHE_BYTES: u64 = 16 << 20;
@@ -59,6 +60,8 @@ pub(super) struct Sweep {
     pub pair_flops: u64,
     /// Where the part of the workspace that its kernels see starts.
     pub start: u64,
+    /// The bits of the mask.
+    pub bits: Range<u64>,
 }
 
 /// A sweep whose workspace is laid out.
@@ -132,7 +135,7 @@ impl Sweep {
         let cached = if uneven { (CACHE_BYTES / (self.keys * self.pair_flops).max(1)).clamp(1, units) } else { 1 };
         if self.main.variant.transposed {
             // Blocks that take turns at dQ should not start together.
-            let ordered = target.slices.is_none() && self.params.invariant != 0;
+            let ordered = target.slices[0] == 0 && self.params.invariant != 0;
             return cached.max(if ordered { ORDERED_SECTION } else { 1 });
         }
         if target.dispatch != Dispatch::Persistent || !uneven {
@@ -166,9 +169,11 @@ impl Sweep {
         // Partners even out a triangle that fills the device once, or halve the tiles of a problem that leaves it half idle.
         let fit = wave / tiles.max(1);
         let free = options.splits.is_none() && !options.batch_invariant && !self.listed() && tile.resident == 1;
+        let free = free && !self.main.variant.sparse;
         let helps = fit.min(useful) <= 3 && fit >= 2 - u64::from(triangle) && self.reach() > PARTNER_KEYS;
         self.main.variant.partnered = persistent && free && helps;
         let parts = match options.splits {
+            _ if builder.target.slices[0] == 0 && self.main.variant.slices > 1 => 1,
             Some(splits) => u64::from(splits).min(self.keys.div_ceil(tile.keys.into())).max(1),
             None if options.batch_invariant || self.main.variant.partnered => 1,
             // A triangle's longest tiles take twice the average, so it needs two waves to finish evenly.
@@ -211,7 +216,10 @@ impl Sweep {
         {
             piece[Axis::KeyRow as usize] = piece[Axis::KeyRow as usize].div_ceil(2);
         }
-        if piece[Axis::Member as usize] < self.extent[Axis::Member as usize] {
+        let Variant { transposed, sparse, .. } = self.main.variant;
+        if piece[Axis::Member as usize] < self.extent[Axis::Member as usize]
+            || !transposed && mask::parts_heads(builder.problem)
+        {
             piece[Axis::Member as usize] = 1;
         }
         let cut_keys =
@@ -243,6 +251,7 @@ impl Sweep {
 
         let start = self.start;
         let [records, pages] = self.reserve_tables(builder);
+        let survey = sparse.then(|| Survey::reserve(builder, &mut self.params, transposed, start));
         let heads = piece[Axis::Head as usize];
         let room = builder.binding_bytes().saturating_sub(builder.reserved().end - start) / 2;
         let repeats = self.redo.map_or(1, |redo| tile.rows().div_ceil(redo.rows()));
@@ -285,6 +294,7 @@ impl Sweep {
         for Call { variant, .. } in [&mut self.main, &mut self.finish] {
             (variant.cut, variant.sharing, variant.persistent) =
                 (piece != self.extent, self.params.sharing != 0, persistent);
+            variant.sparse = sparse;
         }
         let flags = if self.redo.is_some() { chunk.min(bounds.items * heads) } else { 0 };
         let items = builder.reserve(if self.listed() { bounds.items * size_of::<Item>() as u64 } else { 0 });
@@ -297,10 +307,13 @@ impl Sweep {
         let workspace = start..builder.reserved().end;
         Error::check_limit("the schedule's size in bytes", workspace.end - start, builder.binding_bytes())?;
         Error::check_limit("the number of tiles", bounds.items * heads, i32::MAX as u64 / 2)?;
-        let counts = fused || persistent && self.listed();
+        let counts = fused || persistent && (self.listed() || sparse && !transposed);
         let arrivals =
             counts.then(|| scratch("arrivals", &builder.reserve(PROGRESS_BYTES + bounds.merged * heads * 8)));
         self.main.views.extend(arrivals.clone());
+        if let Some(survey) = survey {
+            survey.launch(builder, self.params, &self.bits, arrivals.clone().filter(|_| !self.listed()))?;
+        }
         if self.listed() {
             self.prepare(builder, [&records, &pages, &items], arrivals)?;
         }
@@ -330,23 +343,21 @@ impl Sweep {
         [records, pages, items]: [&Range<u64>; 3],
         arrivals: Option<View>,
     ) -> Result<()> {
+        let Variant { transposed, chunked, prefixed, sparse, .. } = self.main.variant;
+        let variant = Variant { transposed, chunked, prefixed, sparse, ..Variant::default() };
+        let prefixes = builder.whole(&[Role::PrefixLens]);
         let mut launch = |kernel: Kernel, more: Vec<View>, workgroups: u64| {
             let views = [self.lengths.clone(), vec![scratch("records", records)], more].concat();
-            builder.spread(
-                &Call {
-                    kernel,
-                    variant: Variant { transposed: self.main.variant.transposed, ..Variant::default() },
-                    views,
-                },
-                self.params,
-                self.extent,
-                |_| workgroups,
-            )
+            builder.spread(&Call { kernel, variant, views }, self.params, self.extent, |_| workgroups)
         };
         if let Some(table) = self.table.clone() {
             launch(Kernel::Pages, vec![table, scratch("pages", pages)], self.params.batch as u64)?;
         }
-        launch(Kernel::Schedule, [scratch("items", items), status()].into_iter().chain(arrivals).collect(), 1)
+        launch(
+            Kernel::Schedule,
+            [scratch("items", items), status()].into_iter().chain(arrivals).chain(prefixes).collect(),
+            1,
+        )
     }
 }
 

@@ -1,7 +1,7 @@
 //! The tensors that attention and its merge take.
 
 use super::check::Axis::{self, Any, Is};
-use super::{Addressing, Checker, MAX_HEAD_DIM, MAX_ROWS, Shape, cache};
+use super::{Addressing, Checker, MAX_HEAD_DIM, MAX_KEY_DIM, MAX_ROWS, Shape, cache, masks};
 use crate::DType::{self, F32, I32};
 use crate::{Error, Options, Result, Role};
 
@@ -19,19 +19,19 @@ impl Shape {
         [Is("B", self.batch), Is("H", self.heads), Is("queries", self.queries)][usize::from(self.packed)..].to_vec()
     }
 
-    pub(super) fn check_dims(&self, keys: Role, values: Role) -> Result<()> {
-        for (role, dim) in [(keys, self.head_dim), (values, self.value_dim)] {
+    pub(super) fn check_dims(&self, keys: Role, values: Role, most: usize) -> Result<()> {
+        for (role, dim, most) in [(keys, self.head_dim, most), (values, self.value_dim, MAX_HEAD_DIM)] {
             if dim == 0 {
                 return Err(Error::invalid(role.name(), "a head dimension of 0", "at least 1"));
             }
-            Error::check_limit(format_args!("the head dimension of `{role}`"), dim as u64, MAX_HEAD_DIM as u64)?;
+            Error::check_limit(format_args!("the head dimension of `{role}`"), dim as u64, most as u64)?;
         }
         Ok(())
     }
 }
 
 pub(super) fn forward(checker: &mut Checker, options: &Options) -> Result<(DType, Shape)> {
-    let (dtype, shape) = inputs(checker, options)?;
+    let (dtype, shape) = inputs(checker, options, MAX_KEY_DIM)?;
     results(checker, options, dtype, &shape)?;
     Ok((dtype, shape))
 }
@@ -40,14 +40,17 @@ pub(super) fn backward(checker: &mut Checker, options: &Options) -> Result<(DTyp
     if checker.has(Role::KCache) || checker.has(Role::VCache) {
         return Err(Error::invalid(Role::KCache.name(), "a KV cache", "dense or packed keys in a backward pass"));
     }
-    let (dtype, shape) = inputs(checker, options)?;
+    let (dtype, shape) = inputs(checker, options, MAX_HEAD_DIM)?;
     checker.input(Role::Out, &[dtype, F32], &shape.out_axes())?;
     checker.input(Role::Lse, &[F32], &shape.lse_axes())?;
     checker.input(Role::Dout, &[dtype], &shape.out_axes())?;
     checker.optional(Role::Dlse, &[F32], &shape.lse_axes())?;
-    for (input, gradient) in
-        [(Role::Q, Role::Dq), (Role::K, Role::Dk), (Role::V, Role::Dv), (Role::Sinks, Role::Dsinks)]
-    {
+    if options.bias_gradient {
+        checker.layout(Role::Bias)?;
+    }
+    let always = [(Role::Q, Role::Dq), (Role::K, Role::Dk), (Role::V, Role::Dv), (Role::Sinks, Role::Dsinks)];
+    let requested = (options.bias_gradient || checker.has(Role::Dbias)).then_some((Role::Bias, Role::Dbias));
+    for (input, gradient) in always.into_iter().chain(requested) {
         let Ok(layout) = checker.layout(input) else { continue };
         let axes: Vec<Axis> = layout.shape().iter().map(|&length| Is("", length)).collect();
         if options.accumulate && !checker.has(gradient) {
@@ -62,7 +65,7 @@ pub(super) fn backward(checker: &mut Checker, options: &Options) -> Result<(DTyp
 pub(super) fn merge(checker: &mut Checker, options: &Options) -> Result<(DType, Shape)> {
     let packed = checker.layout(Role::OutA)?.shape().len() == 3;
     let (dtype, shape) = rows(checker, Role::OutA, packed)?;
-    shape.check_dims(Role::OutA, Role::OutA)?;
+    shape.check_dims(Role::OutA, Role::OutA, MAX_HEAD_DIM)?;
     checker.input(Role::OutB, &DType::FLOATS, &shape.out_axes())?;
     checker.input(Role::LseA, &[F32], &shape.lse_axes())?;
     checker.input(Role::LseB, &[F32], &shape.lse_axes())?;
@@ -93,7 +96,7 @@ fn rows(checker: &mut Checker, role: Role, packed: bool) -> Result<(DType, Shape
     Ok((checker.layout(role)?.dtype(), shape))
 }
 
-fn inputs(checker: &mut Checker, options: &Options) -> Result<(DType, Shape)> {
+fn inputs(checker: &mut Checker, options: &Options, most_dim: usize) -> Result<(DType, Shape)> {
     let boundaries = checker.optional(Role::CuSeqlensQ, &[I32], &[Any("B + 1")])?;
     let (dtype, mut shape) = rows(checker, Role::Q, boundaries.is_some())?;
     if let Some(boundaries) = boundaries {
@@ -104,22 +107,22 @@ fn inputs(checker: &mut Checker, options: &Options) -> Result<(DType, Shape)> {
         if options.dropout.is_some() {
             return Err(Error::invalid("dropout", "a KV cache", "dense or packed keys"));
         }
-        cache::attended(checker, dtype, &mut shape)?;
+        cache::attended(checker, options, dtype, &mut shape)?;
         Role::KCache
     } else {
+        if let Some(width) = options.latent {
+            return Err(Error::invalid("latent", format!("{width} without a cache"), "`k_cache`"));
+        }
         uncached(checker, dtype, &mut shape)?;
         Role::K
     };
-    shape.check_dims(Role::Q, if shape.is_cached() { Role::VCache } else { Role::V })?;
+    shape.check_dims(Role::Q, if shape.is_cached() { Role::VCache } else { Role::V }, most_dim)?;
     if shape.kv_heads == 0 || shape.heads % shape.kv_heads != 0 {
         let expected = format!("a divisor of the {} heads of `q`; the axes are tokens, heads, elements", shape.heads);
         return Err(Error::invalid(keys.name(), format!("{} heads", shape.kv_heads), expected));
     }
     Error::check_limit("the number of query heads for each KV head", shape.group() as u64, 1 << 18)?;
-    let slopes = [Is("B", shape.batch), Is("H", shape.heads)];
-    let per_sequence = checker.layout(Role::AlibiSlopes).is_ok_and(|slopes| slopes.shape().len() == 2);
-    checker.optional(Role::AlibiSlopes, &[F32], &slopes[usize::from(!per_sequence)..])?;
-    checker.optional(Role::Sinks, &[F32], &slopes[1..])?;
+    masks::check(checker, options, dtype, &shape)?;
     Ok((dtype, shape))
 }
 

@@ -14,6 +14,12 @@ pub(super) enum Axis {
     Is(&'static str, usize),
 }
 
+impl Axis {
+    fn admits(self, length: usize) -> bool {
+        !matches!(self, Axis::Is(_, wanted) if wanted != length)
+    }
+}
+
 impl fmt::Debug for Axis {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
@@ -55,8 +61,7 @@ impl Checker {
             names.dedup();
             return Err(Error::invalid(name, format!("dtype {}", layout.dtype()), names.join(" or ")));
         }
-        let differs = |(axis, &length): (&Axis, &usize)| matches!(axis, Axis::Is(_, wanted) if *wanted != length);
-        if shape.len() != axes.len() || axes.iter().zip(shape).any(differs) {
+        if shape.len() != axes.len() || !axes.iter().zip(shape).all(|(axis, &length)| axis.admits(length)) {
             return Err(Error::invalid(name, format!("shape {shape:?}"), format!("{axes:?}")));
         }
         let longest = shape.iter().max().copied().unwrap_or(0);
@@ -72,6 +77,19 @@ impl Checker {
     /// Claims a tensor if it is there.
     pub fn optional(&mut self, role: Role, dtypes: &[DType], axes: &[Axis]) -> Result<Option<Vec<usize>>> {
         self.has(role).then(|| self.input(role, dtypes, axes)).transpose()
+    }
+
+    /// Claims a tensor if it is there. It may lack leading axes, and have length 1 on any but the `exact` last ones.
+    pub fn broadcast(&mut self, role: Role, dtypes: &[DType], axes: &[Axis], exact: usize) -> Result<()> {
+        let Some(shape) = self.layouts.get(role).map(Layout::shape) else { return Ok(()) };
+        let (free, missing) = (axes.len() - exact, axes.len().checked_sub(shape.len()));
+        let fits = |(n, &length): (usize, &usize)| axes[n].admits(length) || length == 1 && n < free;
+        if !missing.is_some_and(|missing| missing <= free && (missing..).zip(shape).all(fits)) {
+            let which = if exact == 0 { "any axis" } else { "a leading axis" };
+            let expected = format!("{axes:?}, where {which} may have length 1 or be left out");
+            return Err(Error::invalid(role.name(), format!("shape {shape:?}"), expected));
+        }
+        self.input(role, dtypes, &vec![Axis::Any(""); shape.len()]).map(drop)
     }
 
     /// Claims a result, and lays it out in the first of `dtypes` if the caller has not.
@@ -98,7 +116,8 @@ impl Checker {
     /// The layouts and the written roles. A tensor that nothing claimed would be ignored, so it is refused.
     pub fn finish(self) -> Result<(Tensors<Layout>, Vec<Role>)> {
         if let Some((role, _)) = self.layouts.iter().find(|(role, _)| !self.claimed.contains(role)) {
-            let used: Vec<_> = self.claimed.iter().map(|role| role.name()).collect();
+            let mut used: Vec<_> = self.claimed.iter().map(|role| role.name()).collect();
+            used.dedup();
             let expected = format!("none, since it has no meaning in a call on {}", used.join(", "));
             return Err(Error::invalid(role.name(), "a tensor", expected));
         }

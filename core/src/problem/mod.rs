@@ -3,13 +3,17 @@
 mod attention;
 mod cache;
 mod check;
+mod masks;
 
 use check::Checker;
 
 use crate::{DType, Error, Layout, Options, Result, Role, Tensors};
 
 /// The largest head dimension.
-pub const MAX_HEAD_DIM: usize = 256;
+pub const MAX_HEAD_DIM: usize = 512;
+
+/// The largest dimension of queries and keys outside the backward pass.
+pub const MAX_KEY_DIM: usize = 576;
 
 /// The longest axis of any tensor, the most queries times heads, and the most keys that a sequence can have.
 pub const MAX_ROWS: usize = 1 << 28;
@@ -20,7 +24,7 @@ pub const MAX_ROWS: usize = 1 << 28;
 pub enum Operation {
     /// Attention: `out` and `lse` from `q` and either `k` and `v` or a cache. Given both, it appends first.
     Forward,
-    /// `dq`, `dk` and `dv`, and `dsinks` if there are sinks, from a forward call's inputs, options, `out` and `lse`, from
+    /// `dq`, `dk` and `dv`, `dsinks` if there are sinks and `dbias` on request, from a forward call's inputs, options, `out` and `lse`, from
     /// `dout`, and from `dlse` if it is given.
     Backward,
     /// The `out` and `lse` of attention over two disjoint sets of keys, from those over each.
@@ -164,6 +168,16 @@ impl Problem {
             return Err(Error::invalid(role.name(), "a tensor", "none, since the plan was made without it"));
         }
         self.layouts.iter().try_for_each(|(role, layout)| layout.check_fits(role.name(), bytes(tensors.require(role)?)))
+    }
+
+    /// Its boolean mask, if it has one.
+    pub fn mask(&self) -> Option<(Role, &Layout)> {
+        self.layouts.iter().find(|(role, _)| Role::MASKS.contains(role))
+    }
+
+    /// The dtype of its cache, if that has 8 bits.
+    pub fn quantised(&self) -> Option<DType> {
+        self.layouts.get(Role::KCache).map(Layout::dtype).filter(|dtype| DType::QUANTISED.contains(dtype))
     }
 
     /// What multiplies q·k.

@@ -1,8 +1,9 @@
 //! Attention, one row at a time.
 
 use super::parallel::*;
+use super::sequences::chunk_of;
 use super::{Sequence, State, cache, sequences, softmax};
-use crate::{HostTensor, Problem, Result, Role, Tensors};
+use crate::{DType, HostTensor, Problem, Result, Role, Tensors};
 
 /// The index of a row in a dense or packed tensor, from its token counted through the whole batch.
 pub(super) fn token_index(tensor: &HostTensor, token: usize, head: usize) -> Vec<usize> {
@@ -111,13 +112,37 @@ impl<'a> Attention<'a> {
     }
 
     pub(super) fn context(&self, b: usize, kv_head: usize) -> Context {
-        let gather = |role: Role| {
-            let tensor = self.tensor(role);
-            let row = |[batch, row]: [usize; 2]| tensor.row(&[batch, row, kv_head][4 - tensor.shape().len()..]);
+        let shape = self.problem.shape();
+        let gather = |role: Role, width: usize| {
+            let (tensor, scale) = (self.tensor(role), cache::scale(&self.tensors, role, b, kv_head));
+            let row = |[batch, row]: [usize; 2]| {
+                let stored = tensor.row(&[batch, row, kv_head][4 - tensor.shape().len()..]);
+                stored[..width].iter().map(|element| element * scale).collect()
+            };
             self.sequences[b].keys.iter().map(|place| place.map(row).unwrap_or_default()).collect()
         };
-        let [k, v] = if self.problem.shape().is_cached() { [Role::KCache, Role::VCache] } else { [Role::K, Role::V] };
-        Context { keys: gather(k), values: gather(v) }
+        let [k, v] = if shape.is_cached() { [Role::KCache, Role::VCache] } else { [Role::K, Role::V] };
+        let v = if self.problem.options().latent.is_some() { k } else { v };
+        Context { keys: gather(k, shape.head_dim), values: gather(v, shape.value_dim) }
+    }
+
+    /// What is added to a score; minus infinity where the bias or a mask hides the key.
+    fn bias(&self, b: usize, head: usize, i: usize, j: usize) -> f64 {
+        let (sequence, options) = (&self.sequences[b], self.problem.options());
+        let slot = sequence.pad + j;
+        let allows = |role: Role, i: usize, j: usize| {
+            self.tensors.get(role).is_none_or(|mask| mask.broadcast_at([b, head, i, j]) != 0.0)
+        };
+        let node = (j + sequence.queries.len()).checked_sub(sequence.keys.len());
+        let shown = allows(Role::Mask, i, slot)
+            && options
+                .block_size
+                .is_none_or(|[rows, keys]| allows(Role::BlockMask, i / rows as usize, slot / keys as usize))
+            && node.is_none_or(|node| allows(Role::TreeMask, i, node));
+        let (bias, dtype) = (self.tensors.get(Role::Bias))
+            .map_or((0.0, DType::F32), |bias| (bias.broadcast_at([b, head, i, slot]), bias.layout().dtype()));
+        let lowest = if dtype == DType::F16 { half::f16::MIN.to_f64() } else { half::bf16::MIN.to_f64() };
+        if !shown || bias <= lowest { f64::NEG_INFINITY } else { bias }
     }
 
     /// A score before ALiBi.
@@ -131,13 +156,18 @@ impl<'a> Attention<'a> {
         let (q, p) = (self.query_row(Role::Q, b, head, i), self.sequences[b].position + i as i64);
         let sees = |&j: &usize| {
             let ahead = j as i64 - p;
-            !(options.causal && ahead > 0)
+            let reached =
+                !(options.causal && ahead > 0) && options.window.right.is_none_or(|right| ahead <= i64::from(right));
+            (reached || j + (options.offsets.key as usize) < self.sequences[b].prefix)
                 && options.window.left.is_none_or(|left| -ahead <= i64::from(left))
-                && options.window.right.is_none_or(|right| ahead <= i64::from(right))
+                && chunk_of(options, j as i64) == chunk_of(options, p)
+                && self.bias(b, head, i, j) != f64::NEG_INFINITY
         };
         let seen: Vec<usize> = (0..context.keys.len()).filter(sees).collect();
         let slope = self.slopes[(b * self.problem.shape().heads + head) % self.slopes.len()];
-        let score = |&j: &usize| self.capped(&q, &context.keys[j]) - slope * (p - j as i64).abs() as f64;
+        let score = |&j: &usize| {
+            self.capped(&q, &context.keys[j]) - slope * (p - j as i64).abs() as f64 + self.bias(b, head, i, j)
+        };
         let (lse, shares) = softmax(&seen.iter().map(score).chain([self.sink(head)]).collect::<Vec<_>>());
         Weights { kept: seen.iter().map(|&j| self.kept(b, head, i, j)).collect(), seen, shares, lse }
     }

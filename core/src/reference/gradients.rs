@@ -7,6 +7,8 @@ use crate::Role::{self, *};
 use crate::{HostTensor, Result, Tensors};
 
 type Rows = Vec<Vec<f64>>;
+/// A query, a key, and the gradient of their score.
+type Scores = Vec<(usize, usize, f64)>;
 
 /// Each gradient's elements in row-major order.
 pub(super) fn gradients(attention: &Attention, tensors: &Tensors<HostTensor>) -> Result<Vec<(Role, Vec<f64>)>> {
@@ -25,10 +27,16 @@ pub(super) fn gradients(attention: &Attention, tensors: &Tensors<HostTensor>) ->
 
     let zeros = |role: Role| Ok(vec![0.0; tensors.require(role)?.layout().elements()]);
     let (mut dq, mut dk, mut dv) = (zeros(Q)?, zeros(K)?, zeros(V)?);
+    let mut dbias = if problem.has(Dbias) { zeros(Bias)? } else { vec![] };
+    let bias_shape = tensors.get(Bias).map_or(&[][..], HostTensor::shape);
     for (b, sequence) in attention.sequences().iter().enumerate() {
         let heads: Vec<_> =
             (0..shape.heads).into_par_iter().map(|head| of_head(attention, b, head, &lse, &delta)).collect();
-        for (head, [of_queries, of_keys, of_values]) in heads.into_iter().enumerate() {
+        for (head, ([of_queries, of_keys, of_values], of_scores)) in heads.into_iter().enumerate() {
+            for (i, j, gradient) in of_scores {
+                let index = [b, head, i, j].into_iter().skip(4 - bias_shape.len());
+                dbias[index.zip(bias_shape).fold(0, |before, (at, length)| before * length + at % length)] += gradient;
+            }
             for (token, row) in sequence.queries.clone().zip(of_queries) {
                 accumulate(&mut dq[(token * shape.heads + head) * shape.head_dim..], 1.0, &row);
             }
@@ -43,17 +51,18 @@ pub(super) fn gradients(attention: &Attention, tensors: &Tensors<HostTensor>) ->
         let rows = (head..lse.len()).step_by(shape.heads).filter(|&row| lse[row] > f64::NEG_INFINITY);
         rows.map(|row| -(attention.sink(head) - lse[row]).exp() * delta[row]).sum()
     };
-    Ok(vec![(Dq, dq), (Dk, dk), (Dv, dv), (Dsinks, (0..shape.heads).map(of_sink).collect())])
+    Ok(vec![(Dq, dq), (Dk, dk), (Dv, dv), (Dbias, dbias), (Dsinks, (0..shape.heads).map(of_sink).collect())])
 }
 
-/// What one head of one sequence adds to dQ, dK and dV.
-fn of_head(attention: &Attention, b: usize, head: usize, lse: &[f64], delta: &[f64]) -> [Rows; 3] {
+/// What one head of one sequence adds to dQ, dK and dV, and to `dbias` if that is wanted.
+fn of_head(attention: &Attention, b: usize, head: usize, lse: &[f64], delta: &[f64]) -> ([Rows; 3], Scores) {
     let (problem, shape) = (attention.problem, attention.problem.shape());
     let (queries, context) = (attention.sequences()[b].queries.clone(), attention.context(b, head / shape.group()));
     let zeros = |rows: usize, width: usize| vec![vec![0.0; width]; rows];
     let keys = context.keys.len();
     let (mut dq, mut dk, mut dv) =
         (zeros(queries.len(), shape.head_dim), zeros(keys, shape.head_dim), zeros(keys, shape.value_dim));
+    let mut scores = Scores::new();
     for (i, row) in queries.map(|token| token * shape.heads + head).enumerate() {
         let (q, dout) = (attention.query_row(Q, b, head, i), attention.query_row(Dout, b, head, i));
         let weights = attention.weights(b, head, i, &context);
@@ -63,14 +72,13 @@ fn of_head(attention: &Attention, b: usize, head: usize, lse: &[f64], delta: &[f
                 .options()
                 .softcap
                 .map_or(1.0, |cap| 1.0 - (attention.capped(&q, &context.keys[j]) / f64::from(cap)).powi(2));
-            let of_product = p
-                * (weights.kept[n] * dot(&dout, &context.values[j]) - delta[row])
-                * slope
-                * f64::from(problem.scale());
+            let of_score = p * (weights.kept[n] * dot(&dout, &context.values[j]) - delta[row]);
+            let of_product = of_score * slope * f64::from(problem.scale());
+            scores.extend(problem.has(Dbias).then_some((i, j, of_score)));
             accumulate(&mut dq[i], of_product, &context.keys[j]);
             accumulate(&mut dk[j], of_product, &q);
             accumulate(&mut dv[j], p * weights.kept[n], &dout);
         }
     }
-    [dq, dk, dv]
+    ([dq, dk, dv], scores)
 }

@@ -53,7 +53,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, id: Invocation) {
     {{ load_rows("queries", "q", key_runs, "HEAD_DIM") }}
     {{ load_rows("douts", "dout", value_runs, "VALUE_DIM") }}
     let own = own_of(item, columns, slot_row(0));
-    var turn = Turn(div(columns.end - 1, KEYS), 0);
+    var turn = first_turn(item, columns);
     fetch_keys(streamed(item, turn), columns, turn.tile);
     fetch_values(streamed(item, turn), columns, turn.tile);
     while ((turn.tile + 1) * KEYS > columns.begin) {
@@ -66,7 +66,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, id: Invocation) {
       }
       #endif
       workgroupBarrier();
-      let next = next_turn(turn);
+      let next = next_turn(item, columns, turn);
       fetch_keys(streamed(item, next), columns, next.tile);
       fetch_values(streamed(item, next), columns, next.tile);
       for (var step = 0; step < KEYS; step += 4) {

@@ -27,20 +27,18 @@ var<workgroup> agreed: u32;
 #include "core/staging.wgsl"
 #else
 #for side, tensor, runs in [("key", "k", key_runs), ("value", "v", value_runs)]
-#set width = 2 if doubled else 1
-var<private> next_{{ side }}s: array<array<{{ tensor }}_Run, {{ runs // width }}>, 4>;
+var<private> next_{{ side }}s: array<array<{{ tensor }}_Run, {{ runs // joined }}>, 4>;
 
 fn fetch_{{ side }}s(item: Item, places: array<Place, 4>) {
   #for n in range(4)
-  #for load in range(runs // width)
-  next_{{ side }}s[{{ n }}][{{ load }}] = fetch_{{ side }}(item, places[{{ n }}], run_column({{ load * width }}));
+  #for load in range(runs // joined)
+  next_{{ side }}s[{{ n }}][{{ load }}] = fetch_{{ side }}(item, places[{{ n }}], run_column({{ load * joined }}));
   #endfor
   #endfor
 }
 
 fn {{ side }}_run(step: i32, n: i32, run: i32) -> vec4<f32> {
-  let bits = next_{{ side }}s[n][run / {{ width }}];
-  return {{ tensor }}_widen({{ "select(bits.xy, bits.zw, run % 2 == 1)" if doubled else "bits" }});
+  return {{ tensor }}_widen({{ tensor }}_four(next_{{ side }}s[n][run / {{ joined }}], run % {{ joined }}));
 }
 #endfor
 #endif
@@ -51,9 +49,9 @@ fn {{ side }}_run(step: i32, n: i32, run: i32) -> vec4<f32> {
 // Takes four keys into the own row's softmax, and their values into every row's sum.
 fn add_values(step: i32, state: ptr<function, State>, query: Query, products: vec4<f32>, first: i32,
               visible: vec4<bool>, lift: f32) {
-  let scores = select(vec4(LOWEST), score(query, products, first), visible);
+  let scores = select(vec4(LOWEST), score(query, products, first, true), visible);
   let shrink = raise(state, largest(scores));
-  let own = select(vec4(0.0), weigh(*state, scores, lift), visible);
+  let own = select(vec4(0.0), weigh(*state, scores, lift), {{ "scores != vec4(LOWEST)" if biased or pattern else "visible" }});
   (*state).sum += total(own);
   let weights = spread_own(drop_out(query, own, first), shrink);
   // Reading straight from storage, a branch would keep loads from overlapping the arithmetic.
@@ -70,15 +68,17 @@ fn add_values(step: i32, state: ptr<function, State>, query: Query, products: ve
 #if staged
 fn attend(item: Item, keys: Interval, query: Query, lift: f32) -> State {
   var state = EMPTY;
-  fetch_keys(item, keys, div(keys.end - 1, KEYS));
-  fetch_values(item, keys, div(keys.end - 1, KEYS));
-  for (var tile = div(keys.end - 1, KEYS); tile >= div(keys.begin, KEYS); tile--) {
+  var next = tile_from(item, keys, div(keys.end - 1, KEYS));
+  fetch_keys(item, keys, next);
+  fetch_values(item, keys, next);
+  for (var tile = next; tile >= div(keys.begin, KEYS); tile = next) {
     workgroupBarrier();
     stage_keys();
     stage_values();
     workgroupBarrier();
-    fetch_keys(item, keys, tile - 1);
-    fetch_values(item, keys, tile - 1);
+    next = tile_from(item, keys, tile - 1);
+    fetch_keys(item, keys, next);
+    fetch_values(item, keys, next);
     for (var step = KEYS - 4; step >= 0; step -= 4) {
       let first = tile * KEYS + step;
       let visible = sees(item, keys, query.keys, first);
@@ -108,12 +108,14 @@ fn places_of(item: Item, keys: Interval, tile: i32) -> array<Place, 4> {
 
 fn attend(item: Item, keys: Interval, query: Query, lift: f32) -> State {
   var state = EMPTY;
-  var places = places_of(item, keys, div(keys.end - 1, KEYS));
+  var next = tile_from(item, keys, div(keys.end - 1, KEYS));
+  var places = places_of(item, keys, next);
   fetch_keys(item, places);
   fetch_values(item, places);
-  for (var tile = div(keys.end - 1, KEYS); tile >= div(keys.begin, KEYS); tile--) {
+  for (var tile = next; tile >= div(keys.begin, KEYS); tile = next) {
     let first = tile * KEYS + key_group() * 4;
-    places = places_of(item, keys, tile - 1);
+    next = tile_from(item, keys, tile - 1);
+    places = places_of(item, keys, next);
     let products = multiply_keys(0);
     fetch_keys(item, places);
     add_values(0, &state, query, products, first, sees(item, keys, query.keys, first), lift);
@@ -174,7 +176,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, id: Invocation) {
   var lift = LIFT;
   if (!is_empty(keys)) {
     {{ load_rows("queries", "q", key_runs, "HEAD_DIM") }}
-    let query = query_of(item, keys, slot_row(0));
+    let query = query_at(item, keys, row_of(item, slot_row(0)));
     #if dtype == "f16"
     state = attend(item, keys, query, lift);
     #else

@@ -28,7 +28,7 @@ fn slot_row(s: i32) -> i32 {
 
 // The first column of a lane's run n.
 fn column_of(lane: i32, n: i32) -> i32 {
-  return {{ "((n >> 1u) * LANES + lane) * 8 + (n & 1) * 4" if doubled else "(n * LANES + lane) * 4" }};
+  return ((div(n, {{ joined }}) * LANES + lane) * {{ joined }} + (n & {{ joined - 1 }})) * 4;
 }
 
 fn run_column(n: i32) -> i32 {

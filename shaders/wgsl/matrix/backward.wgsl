@@ -96,7 +96,7 @@ fn take_step(item: Item, own: Own, turn: Turn, step: i32, gain: f32) {
 // Returns the own row's gain.
 fn differentiate(item: Item, columns: Interval) -> f32 {
   let own = own_of(item, columns, subgroup * ROWS + own_row());
-  var turn = Turn(div(columns.end - 1, KEYS), 0);
+  var turn = first_turn(item, columns);
   fetch_keys(streamed(item, turn), columns, turn.tile);
   fetch_values(streamed(item, turn), columns, turn.tile);
   #if transposed
@@ -115,7 +115,7 @@ fn differentiate(item: Item, columns: Interval) -> f32 {
     }
     #endif
     workgroupBarrier();
-    let next = next_turn(turn);
+    let next = next_turn(item, columns, turn);
     fetch_keys(streamed(item, next), columns, next.tile);
     fetch_values(streamed(item, next), columns, next.tile);
     #if transposed

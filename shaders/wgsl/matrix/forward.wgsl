@@ -78,8 +78,8 @@ fn try_tile(query: Query, state: ptr<function, State>, first_key: i32) -> u32 {
     #endif
     #for n in range(own_runs)
     let first_{{ n }} = first_key + step * STEP + own_run({{ n }}) * 4;
-    #if softcap or alibi
-    let weights_{{ n }} = exp2(score(query, products_{{ n }}, first_{{ n }}) * LOG2_E + offset);
+    #if softcap or alibi or biased or quantised
+    let weights_{{ n }} = exp2(score(query, products_{{ n }}, first_{{ n }}, false) * LOG2_E + offset);
     #else
     let weights_{{ n }} = exp2(fma(products_{{ n }}, vec4(p.scale * LOG2_E), vec4(offset)));
     #endif
@@ -112,7 +112,7 @@ fn finish_tile(item: Item, keys: Interval, query: Query, state: ptr<function, St
     let wanted = Interval(query.keys.begin, select(0, query.keys.end, ((undone >> u32(step)) & 1u) != 0u));
     #for n in range(own_runs)
     let first_{{ n }} = first_key + step * STEP + own_run({{ n }}) * 4;
-    let unmasked_{{ n }} = score(query, outgoing_get(own_at({{ n }})), first_{{ n }});
+    let unmasked_{{ n }} = score(query, outgoing_get(own_at({{ n }})), first_{{ n }}, true);
     let scores_{{ n }} = select(vec4(LOWEST), unmasked_{{ n }}, sees(item, keys, wanted, first_{{ n }}));
     #endfor
     let highest = {% for n in range(1, own_runs) %}max(scores_{{ n }}, {% endfor %}scores_0{{ ")" * (own_runs - 1) }};
@@ -136,9 +136,10 @@ fn finish_tile(item: Item, keys: Interval, query: Query, state: ptr<function, St
 // The inner loop's branches are taken by the whole workgroup, and none of them changes O. Otherwise NVIDIA's compiler
 // copies O from register to register.
 fn attend(item: Item, keys: Interval) -> State {
-  let query = query_of(item, keys, subgroup * ROWS + own_row());
-  var tile = div(keys.end - 1, KEYS);
-  var unmasked = seen(Interval(keys.begin, tile * KEYS), position_of(item, item.rows - 1), item.position);
+  let query = query_at(item, keys, row_of(item, subgroup * ROWS + own_row()));
+  var tile = tile_from(item, keys, div(keys.end - 1, KEYS));
+  var next = tile;
+  var unmasked = seen(anchor_of(item), Interval(keys.begin, tile * KEYS), position_of(item, item.rows - 1), item.position);
   if ({{ "true" if partial_pool else "p.invariant != 0u" }}) {
     unmasked.end = 0;
   }
@@ -154,10 +155,11 @@ fn attend(item: Item, keys: Interval) -> State {
       stage_keys(1.0);
       stage_values(1.0);
       workgroupBarrier();
-      fetch_keys(item, keys, tile - 1);
-      fetch_values(item, keys, tile - 1);
+      next = tile_from(item, keys, tile - 1);
+      fetch_keys(item, keys, next);
+      fetch_values(item, keys, next);
       undone = ALL_STEPS;
-      if (unmasked.begin > tile * KEYS || unmasked.end < (tile + 1) * KEYS) {
+      if (unmasked.begin > tile * KEYS || unmasked.end < (tile + 1) * KEYS || !shows_all(item, tile)) {
         break;
       }
       undone = try_tile(query, &state, tile * KEYS);
@@ -168,7 +170,7 @@ fn attend(item: Item, keys: Interval) -> State {
       if (notes[tile & 1] == tile) {
         break;
       }
-      tile--;
+      tile = next;
       if ((tile + 1) * KEYS <= keys.begin) {
         break;
       }
@@ -177,7 +179,7 @@ fn attend(item: Item, keys: Interval) -> State {
       break;
     }
     finish_tile(item, keys, query, &state, tile * KEYS, undone);
-    tile--;
+    tile = next;
     if ((tile + 1) * KEYS <= keys.begin) {
       break;
     }
@@ -242,7 +244,7 @@ fn main(id: Invocation) {
   #if bf16
   // Those moves must also add up to little in a score, and no large value may make up for a weight that underflowed.
   let peaks = vec2<f32>(max(vec2(key_peak.x, value_peak.x), vec2(key_peak.y, value_peak.y)));
-  if (!exact || peaks.x > 0x1p15 || peaks.x * abs(p.scale) * HEAD_DIM > 0x1p14 || peaks.y > 0x1p10) {
+  if (!exact || peaks.x > 0x1p15 || peaks.x * abs(p.scale{{ " * max(abs(k_scale_get(k_scale_row(item.sequence, 0, item.head))), 1.0)" if "k_scale" in has else "" }}) * HEAD_DIM > 0x1p14 || peaks.y > 0x1p10) {
     notes[DECLINED] = 1;
   }
   workgroupBarrier();

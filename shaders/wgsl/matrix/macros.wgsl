@@ -67,8 +67,8 @@ fn {{ name }}(item: Item) {
   #call repeat("round", rounds)
     #call repeat("turn", turns)
       let at = scratch_at(div(lane + turn * LANES, CHUNKS), (lane & (CHUNKS - 1)) * 2);
-      incoming_put(at, to_f16(chunks[round][turn].xy, gains[turn], &{{ peak }}));
-      incoming_put(at + 1, to_f16(chunks[round][turn].zw, gains[turn], &{{ peak }}));
+      incoming_put(at, {{ tensor }}_as_f16(chunks[round][turn], 0, gains[turn], &{{ peak }}));
+      incoming_put(at + 1, {{ tensor }}_as_f16(chunks[round][turn], 1, gains[turn], &{{ peak }}));
     #endcall
     subgroupBarrier();
     {{ round_blocks(depth, held ~ "[i][column] = get_left(i, j);") }}

@@ -3,6 +3,7 @@
 // Untransposed, rows are queries and columns keys, and the pass gives dQ. Transposed, rows are keys and columns queries,
 // the operands `q`, `dout`, `k` and `v` hold K, V, Q and dO, and the pass gives dK and dV. Either way, with
 // S = q·k and dP = dout·v, the first gradient is the sum of dS times k, and the second that of P times v.
+#include "shared/pattern.wgsl"
 #include "shared/score.wgsl"
 #include "shared/statistics.wgsl"
 
@@ -12,11 +13,15 @@ struct Turn {
   member: i32,
 }
 
-fn next_turn(turn: Turn) -> Turn {
+fn first_turn(item: Item, columns: Interval) -> Turn {
+  return Turn(tile_from(item, columns, div(columns.end - 1, KEYS)), 0);
+}
+
+fn next_turn(item: Item, columns: Interval, turn: Turn) -> Turn {
   if (turn.member + 1 < {{ "p.members" if transposed else "1" }}) {
     return Turn(turn.tile, turn.member + 1);
   }
-  return Turn(turn.tile - 1, 0);
+  return Turn(tile_from(item, columns, turn.tile - 1), 0);
 }
 
 // The item with the head of a turn's columns.
@@ -37,7 +42,9 @@ struct Own {
   position: i32,
   index: i32,
   head: i32,
+  // The columns that it sees, and those of the item.
   columns: Interval,
+  all: Interval,
   // Untransposed only.
   statistics: vec4<f32>,
 }
@@ -46,7 +53,7 @@ fn own_of(item: Item, columns: Interval, r: i32) -> Own {
   let row = row_of(item, r);
   let position = item.position + row.step;
   let statistics = {{ "vec4(0u)" if transposed else "workspace[query_index(item.sequence, item.token + row.step, row.head)]" }};
-  return Own(position, item.index + row.step, row.head, seen(columns, position, position), bitcast<vec4<f32>>(statistics));
+  return Own(position, item.index + row.step, row.head, seen(anchor_of(item), columns, position, position), columns, bitcast<vec4<f32>>(statistics));
 }
 
 struct Terms {
@@ -67,8 +74,25 @@ fn terms_of(item: Item, own: Own, turn: Turn, first: i32, s: vec4<f32>, dp: vec4
   let kept = is_kept(query_hash(item.sequence, head, vec4(own.index)), key_hash(columns));
   #endif
   let plain = capped(s);
-  let exponents = min(with_alibi(plain, slope_of(item.sequence, head), own.position - first) - lse, vec4(0.0));
-  let weights = select(vec4(0.0), exp2(exponents * LOG2_E + lift), has_keys(own.columns, first));
+  var scores = with_alibi(plain, slope_of(item.sequence, head), own.position - first);
+  var visible = has_keys(own.columns, first);
+  let near = clamp(columns, vec4(own.all.begin), vec4(own.all.end - 1));
+  #if biased and transposed
+  scores = with_bias(scores, vec4({% for n in range(4) %}bias_row(item.sequence, near[{{ n }}], head), {% endfor %}) + u32(own.index));
+  #elif biased
+  scores = with_bias(scores, bias_row(item.sequence, own.index, head) + vec4<u32>(near));
+  #endif
+  #if biased
+  visible &= scores != vec4(LOWEST);
+  #endif
+  #if pattern and transposed
+  let key = own.{{ "position" if pattern == "tree" else "index" }};
+  let bits = vec4({% for n in range(4) %}mask_bits(mask_row(item.sequence, head, near[{{ n }}]), key), {% endfor %});
+  visible &= vec4(key < 0) | ((bits & vec4(1u)) != vec4(0u));
+  #elif pattern
+  visible &= shown(mask_row(item.sequence, head, own.index), first, item.position - item.index);
+  #endif
+  let weights = select(vec4(0.0), exp2(min(scores - lse, vec4(0.0)) * LOG2_E + lift), visible);
   let factors = select(vec4(0.0), vec4({{ "p.dropout_scale" if dropout else "1.0" }}), kept);
   let slopes = {{ "1.0 - (plain / p.softcap) * (plain / p.softcap)" if softcap else "vec4(1.0)" }};
   return Terms(weights * factors, weights * slopes * (dp * factors - delta));

@@ -61,7 +61,7 @@ fn load_item(work: i32, thread: i32) -> Item {
   item.parts = p.parts;
   item.flags = select(0u, MERGED, p.parts * p.cuts > 1);
   item.slot = (work - item.part - p.first_work) * p.cuts * min(item.rows, p.tile_rows);
-  return take_tile(item, div(within, units));
+  return take_tile(item, in_turn(div(within, units), tiles));
 }
 #endif
 

@@ -29,7 +29,7 @@ fn describe(record: ptr<function, Record>, keys: Interval) -> u32 {
   (*record).key_batch = cache_row(b);
   (*record).key_begin = {{ "cache_leftpad_at(b)" if "cache_leftpad" in has else "0" }};
   let turned = max(count, select(1, (*record).tokens, p.rotary_advances != 0u));
-  if ((*record).cached < 0 || (*record).cached > min(p.keys - count, p.rotary_positions - turned)) {
+  if ((*record).cached < 0 || (*record).cached > min(min(p.keys, p.covered_keys) - count, p.rotary_positions - turned)) {
     return IN_CACHE_SEQLENS;
   }
   if (u32((*record).key_batch) >= u32(p.cache_rows)) {
@@ -39,7 +39,22 @@ fn describe(record: ptr<function, Record>, keys: Interval) -> u32 {
     return IN_CACHE_LEFTPAD;
   }
   #else
+  (*record).key_batch = select(b, 0, p.packed != 0u);
   (*record).key_origin = keys.begin;
+  if (count > p.covered_keys) {
+    return IN_CU_SEQLENS_{{ "Q" if transposed else "K" }};
+  }
+  #endif
+  if ((*record).tokens > p.covered_queries) {
+    return IN_CU_SEQLENS_{{ "K" if transposed else "Q" }};
+  }
+  #if "prefix_lens" in has
+  if (prefix_lens_at(b) < 0) {
+    return IN_PREFIX_LENS;
+  }
+  (*record).flags = min(u32((*record).key_begin) + u32(prefix_lens_at(b)), 0xffffffffu >> ANCHOR_SHIFT) << ANCHOR_SHIFT;
+  #elif chunked
+  (*record).flags = u32((*record).key_begin) << ANCHOR_SHIFT;
   #endif
   (*record).key_end = (*record).cached + count;
   (*record).position = p.shift + select((*record).key_begin, (*record).key_end - (*record).tokens, p.bottom_right != 0u);

@@ -25,7 +25,7 @@ const LOG2_E = 1.442695041f;
 
 @group(0) @binding(0) var<uniform> p: Params;
 // Each operand's offset and strides. Offsets count from the binding's start, so they may have wrapped below 0.
-@group(0) @binding(1) var<uniform> views: array<vec4<u32>, 9>;
+@group(0) @binding(1) var<uniform> views: array<vec4<u32>, MOST_OPERANDS>;
 
 // For numbers that are not negative, which spares the handling of signs.
 fn div(a: i32, b: i32) -> i32 {
@@ -36,24 +36,7 @@ fn ceil_div(a: i32, b: i32) -> i32 {
   return div(a + b - 1, b);
 }
 
-fn unpack_f16(word: u32) -> vec2<f32> {
-  return unpack2x16float(word);
-}
-
-fn unpack_bf16(word: u32) -> vec2<f32> {
-  return bitcast<vec2<f32>>(vec2(word << 16u, word & 0xffff0000u));
-}
-
-fn pack_f16(pair: vec2<f32>) -> u32 {
-  return pack2x16float(pair);
-}
-
-fn pack_bf16(pair: vec2<f32>) -> u32 {
-  let bits = bitcast<vec2<u32>>(pair);
-  let rounded = (bits + 0x7fffu + ((bits >> vec2(16u)) & vec2(1u))) >> vec2(16u);
-  let halves = select(rounded, vec2(0x7fc0u), (bits & vec2(0x7fffffffu)) > vec2(0x7f800000u));
-  return halves.x | (halves.y << 16u);
-}
+#include "shared/formats.wgsl"
 
 #for operand in operands
 #include "shared/operand.wgsl"

@@ -28,7 +28,8 @@ fn out_row_of(item: Item, r: i32) -> u32 {
 
 // The same for a row that may be a partial result.
 fn deliver_state(item: Item, r: i32, state: State, leads: bool) -> f32 {
-  let kept = {{ "p.dropout_scale" if dropout else "1.0" }};
+  #set value_scale = "k_scale" if latent else "v_scale"
+  let kept = {{ value_scale ~ "_get(" ~ value_scale ~ "_row(item.sequence, 0, item.head))" if value_scale in has else "p.dropout_scale" if dropout else "1.0" }};
   let writes = leads && r < item.rows;
   if ((item.flags & MERGED) == 0u) {
     return kept * finish_row(item, r, state, writes);

@@ -26,6 +26,20 @@ fn with_alibi(scores: vec4<f32>, slope: f32, distance: i32) -> vec4<f32> {
   #endif
 }
 
+// The scores with the elements of the bias at `at`, or LOWEST where those are masks.
+fn with_bias(scores: vec4<f32>, at: vec4<u32>) -> vec4<f32> {
+  #for bias in operands if bias.name == "bias"
+  // The bits of the dtype's minimum, of which bf16's counts in f32 too, and how far beyond them those of minus infinity are.
+  #set lowest, beyond = {"f16": ["0xfbffu", "1u"], "bf16": ["0xff7fu", "1u"], "f32": ["0xff7f0000u", "0x10000u"]}[bias.dtype]
+  let bits = vec4({% for n in range(4) %}bias_bits(at[{{ n }}]), {% endfor %});
+  let masks = bits - {{ lowest }} <= vec4({{ beyond }});
+  let plain = select(bits, vec4(0u), masks);
+  return select(scores + bias_widen({{ "plain" if bias.dtype == "f32" else "plain.xz | (plain.yw << vec2(16u))" }}), vec4(LOWEST), masks);
+  #else
+  return scores;
+  #endfor
+}
+
 fn slope_of(sequence: i32, head: i32) -> f32 {
   return {{ "alibi_slopes_get(alibi_slopes_row(sequence, 0, head))" if alibi else "0.0" }};
 }

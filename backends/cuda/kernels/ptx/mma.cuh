@@ -19,6 +19,15 @@ DEVICE void load_matrices_transposed(u32 (&m)[4], u32 row) {
                : "memory");
 }
 
+// Two of them, which the first 16 lanes point at.
+DEVICE void load_two_matrices(u32 (&m)[2], u32 row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];" : "=r"(m[0]), "=r"(m[1]) : "r"(row) : "memory");
+}
+
+DEVICE void load_two_matrices_transposed(u32 (&m)[2], u32 row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];" : "=r"(m[0]), "=r"(m[1]) : "r"(row) : "memory");
+}
+
 // Needs sm_90.
 DEVICE void store_matrices(u32 row, const u32 (&m)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(m[0]), "r"(m[1]),

@@ -46,6 +46,18 @@ DEVICE float widen(u16 bits, bool bf16) {
   return bf16 ? __uint_as_float(u32(bits) << 16) : value;
 }
 
+// Each hexadecimal digit of `selector` picks one of the eight bytes, or with 8 added, that byte's top bit eight times.
+DEVICE u32 permute_bytes(u32 a, u32 b, u32 selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(selector));
+  return a;
+}
+
+// a * b + c in both halves of words of the kernel's 16-bit type.
+DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
+  asm("fma.rn." ELEMENT "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
 // Waits until earlier work on the stream has finished, and lets the next kernel start up behind this one.
 DEVICE void await_stream() {
 #if __CUDA_ARCH__ >= 900

@@ -7,7 +7,7 @@ KERNEL(HELPER_THREADS) run(const Params p, const View dq, const View records, co
   const Quad quad(p, 8);
   if (!quad.live) return;
   // The records are those of the transposed pass, whose keys are the queries.
-  const bool bad = p.packed && record_of(p, records, quad, &Record::new_token).flags & BAD;
+  const bool bad = LISTED && record_of(p, records, quad, &Record::new_token).flags & BAD;
   const float2* sums = reinterpret_cast<float2*>(sums_of_row(dq_sums, query_index(p, quad.batch, quad.token, quad.head)));
   UNROLL for (int first = 0; first < HEAD_DIM; first += 32) {
     const int column = first + quad.column, at = column / 16 * (RUN_STEP / 2) + column % 8 + column / 8 % 2;

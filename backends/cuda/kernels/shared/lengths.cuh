@@ -6,7 +6,7 @@
 constexpr u32 NO_FAULT = ~0u;
 
 struct Lengths {
-  View cu_q, cu_k, cached, rows, pads;
+  View cu_q, cu_k, cached, rows, pads, prefixes;
 
   // The boundaries of the keys, or of the new tokens.
   DEVICE const View& key_boundaries() const { return cu_k ? cu_k : cu_q; }
@@ -20,11 +20,19 @@ struct Lengths {
       record.key_batch = rows ? rows.at(b) : b;
       record.key_begin = pads ? pads.at(b) : 0;
       const int turned = max(count, p.rotary_advances ? queries : 1);
-      if (record.cached < 0 || record.cached > min(p.keys - count, p.rotary_positions - turned)) return IN_CACHE_SEQLENS;
+      if (record.cached < 0 || record.cached > min(min(p.keys, p.covered_keys) - count, p.rotary_positions - turned)) return IN_CACHE_SEQLENS;
       if (u32(record.key_batch) >= p.cache_rows) return IN_CACHE_BATCH_IDX;
       if (u32(record.key_begin) > record.cached) return IN_CACHE_LEFTPAD;
     } else {
+      record.key_batch = p.packed ? 0 : b;
       record.key_origin = keys.begin;
+      if (count > p.covered_keys) return TRANSPOSED ? IN_CU_SEQLENS_Q : IN_CU_SEQLENS_K;
+    }
+    if (queries > p.covered_queries) return TRANSPOSED ? IN_CU_SEQLENS_K : IN_CU_SEQLENS_Q;
+    if (CHUNKED || PREFIXED) {
+      const int prefix = prefixes ? prefixes.at(b) : 0;
+      if (prefix < 0) return IN_PREFIX_LENS;
+      record.flags = min(u32(record.key_begin) + prefix, ~0u >> ANCHOR_SHIFT) << ANCHOR_SHIFT;
     }
     record.key_end = record.cached + count;
     record.position = p.shift + (p.bottom_right ? record.key_end - queries : record.key_begin);

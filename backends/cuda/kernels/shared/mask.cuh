@@ -10,9 +10,25 @@ struct Interval {
   DEVICE bool meets(int first, int count) const { return begin < first + count && first < end; }
 };
 
+// The position at which a sequence's chunks start, or its bidirectional prefix ends, given that of its first row.
+DEVICE int anchor_at(const Params& p, u32 flags, int position) {
+  return int(flags >> ANCHOR_SHIFT) - p.key_offset + (TRANSPOSED ? position : 0);
+}
+
+DEVICE int anchor_of(const Params& p, const Item& item) { return anchor_at(p, item.flags, item.position - item.index); }
+
+DEVICE int chunk_start(const Params& p, int anchor, int position) {
+  const int within = (position - anchor) % p.chunk;
+  return position - within - (within < 0 ? p.chunk : 0);
+}
+
 // Those of `keys` that some position from `first` to `last` sees. With the two exchanged, those that all of them see.
-DEVICE Interval seen(const Params& p, Interval keys, int first, int last) {
-  return {max(keys.begin, first - p.left), min(keys.end, last + p.right + 1)};
+DEVICE Interval seen(const Params& p, int anchor, Interval keys, int first, int last) {
+  int begin = first - p.left, end = last + p.right + 1;
+  if (CHUNKED) begin = max(begin, chunk_start(p, anchor, first)), end = min(end, chunk_start(p, anchor, last) + p.chunk);
+  if (PREFIXED && TRANSPOSED && first < anchor) begin = 0;
+  if (PREFIXED && !TRANSPOSED) end = max(end, anchor);
+  return {max(keys.begin, begin), min(keys.end, end)};
 }
 
 // One of `parts` even shares of the tiles that `keys` touches. Tiles start at multiples of their length.

@@ -129,7 +129,7 @@ DEVICE int row_tiles(const Params& p, const Record& record) { return ceil_div(re
 // The most tiles of keys that one tile of rows visits.
 DEVICE int key_tiles(const Params& p, const Record& record) {
   const int last = record.position + record.tokens - 1;
-  const Interval keys = seen(p, {record.key_begin, record.key_end}, record.position, last);
+  const Interval keys = seen(p, anchor_at(p, record.flags, record.position), {record.key_begin, record.key_end}, record.position, last);
   const u32 window = u32(p.left) + u32(p.right) + p.tile_rows;
   return keys.empty() ? 0 : ceil_div(min(u32(keys.end - keys.begin), window), p.tile_keys);
 }
@@ -188,7 +188,7 @@ DEVICE Item list_item(const Params& p, const Record* records, int count, int4 to
   }
   const Record& record = records[low];
   n -= record.*before;
-  const int t = n / record.parts;
+  const int t = SPARSE && !TRANSPOSED ? row_tiles(p, record) - 1 - n / record.parts : n / record.parts;
   Item item = {record.sequence, record.token, 0, record.tokens * p.group, record.position, 0, record.key_batch,
                record.key_origin, record.key_begin, record.key_end, n % record.parts, record.parts,
                record.slots_before + t * p.tile_rows * record.parts, 0, record.flags};
@@ -204,11 +204,11 @@ DEVICE Item list_item(const Params& p, const Record* records, int count, int4 to
 
 KERNEL(HELPER_THREADS)
 run(const Params p, const View cu_q, const View cu_k, const View cached, const View rows, const View pads,
-    const View record_memory, const View items, const View status, const View arrivals) {
+    const View record_memory, const View items, const View status, const View arrivals, const View prefixes) {
   await_stream();
   Record* records = &record_memory.at<Record>(0);
   const int count = p.batch * (1 + p.sharing) + 2;
-  read_lengths(p, {cu_q, cu_k, cached, rows, pads}, records, status);
+  read_lengths(p, {cu_q, cu_k, cached, rows, pads, prefixes}, records, status);
   __syncthreads();
   if (p.sharing) find_prefixes(p, records);
   __syncthreads();

@@ -1,9 +1,21 @@
 // From a product q·k to a score, and the dropout mask.
 #pragma once
-#include "ptx/scalar.cuh"
+#include "shared/quantised.cuh"
+#include "shared/view.cuh"
 
 // Without any of these, the scale is left for the exponential's own multiply.
-constexpr bool SCALED_EARLY = SOFTCAP || ALIBI || UNORDERED;
+constexpr bool SCALED_EARLY = SOFTCAP || ALIBI || BIASED || QUANTISED || UNORDERED;
+
+// The tensors that scores and results depend on besides Q, K and V. The workspace holds the mask.
+struct Terms {
+  const View &slopes, &bias, &workspace;
+  const View *k_scale, *v_scale;
+};
+
+// What multiplies the elements of an 8-bit cache.
+DEVICE float scale_of(const View* scales, const Item& item) {
+  return QUANTISED && *scales ? *scales->row<float>(item.sequence, 0, item.head) : 1.f;
+}
 
 // Above this many binary orders, rounding a row's maximum or lse to them would spoil the exponent.
 constexpr float PRECISE_TOP = 512.f;
@@ -22,6 +34,11 @@ DEVICE float capped(const Params& p, float product) {
 
 DEVICE float with_alibi(float score, float slope, int distance) {
   return ALIBI ? score - slope * float(abs(distance)) : score;
+}
+
+// The minimum of the bias's dtype is a mask, and in f32 so is that of bf16.
+DEVICE float with_bias(float score, float bias, Format format) {
+  return bias <= (format == AS_F16 ? -65504.f : -0x1.fep127f) ? -INFINITE : score + bias;
 }
 
 DEVICE u32 mix(u32 x) {

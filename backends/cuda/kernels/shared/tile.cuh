@@ -85,10 +85,12 @@ struct Factors {
 };
 
 // ROWS rows of DIM elements, in panels of 64 columns. A panel's row is eight chunks of 16 bytes, and chunk c of row r
-// lies at c ^ (r % 8), so that neither copies nor matrix loads meet a bank twice.
-template <int ROWS, int DIM, int COPIERS = THREADS>
+// lies at c ^ (r % 8), so that neither copies nor matrix loads meet a bank twice. A NARROW tile has 8-bit elements, and
+// so panels of 128.
+template <int ROWS, int DIM, int COPIERS = THREADS, bool NARROW = false>
 struct SharedTile {
-  static constexpr int WIDTH = ceil_div(DIM, 16) * 16, PANELS = ceil_div(DIM, 64), BYTES = PANELS * ROWS * 128;
+  static constexpr int PER_CHUNK = NARROW ? 16 : 8, PER_PANEL = 8 * PER_CHUNK;
+  static constexpr int WIDTH = ceil_div(DIM, 16) * 16, PANELS = ceil_div(DIM, PER_PANEL), BYTES = PANELS * ROWS * 128;
   // Eight of the COPIERS threads copy a row, so each thread has a part in this many.
   static constexpr int TURNS = ceil_div(ROWS, COPIERS / 8);
   u32 start;
@@ -118,11 +120,14 @@ struct SharedTile {
     if (ROWS % (COPIERS / 8) && row >= ROWS) return;
     const u32 first = COPIERS % 64 ? chunk(row, c) : chunk(copied_row(0), c) + turn * (COPIERS * 16);
     UNROLL for (int panel = 0; panel < PANELS; panel++) {
-      const u32 to = first + panel * (ROWS * 128), e = panel * 64 + c * 8;
-      if (WIDTH % 64 && e >= WIDTH) continue;
+      const u32 to = first + panel * (ROWS * 128), e = panel * PER_PANEL + c * PER_CHUNK;
+      if (WIDTH % PER_PANEL && e >= WIDTH) continue;
       if (ALIGNED) {
         const bool real = DIM == WIDTH || e < DIM;
         copy_async<ONCE>(to, real ? source + panel * 128 : source - c * 16, real && wanted);
+      } else if (NARROW) {
+        auto element = [&](int n) { return wanted && e + n < DIM ? (source[panel * 128 + n] & 0xffu) << n % 4 * 8 : 0u; };
+        UNROLL for (int n = 0; n < 16; n += 4) store_shared(to + n, element(n) | element(n + 1) | element(n + 2) | element(n + 3));
       } else {
         const u16* from = reinterpret_cast<const u16*>(source) + panel * 64;
         auto element = [&](int n) { return wanted && e + n < DIM ? u32(from[n]) : 0u; };

@@ -2,7 +2,7 @@
 #pragma once
 #include "ptx/scalar.cuh"
 
-enum Format : u32 { AS_F16, AS_BF16, AS_F32 };
+enum Format : u32 { AS_F16, AS_BF16, AS_F32, AS_BYTES };
 
 // Strides count bytes. An absent tensor has no data.
 struct View {
@@ -52,6 +52,15 @@ struct View {
   DEVICE void store(char* row, int e, float value) const {
     if (format == AS_F32) reinterpret_cast<float*>(row)[e] = value;
     else reinterpret_cast<u16*>(row)[e] = pack(value, 0.f);
+  }
+
+  // Those of elements e and e + 1 that lie inside a row of `width`.
+  DEVICE void store2(char* row, int e, int width, float first, float second) const {
+    if (e >= width) return;
+    if (ALIGNED && format == AS_F32) *reinterpret_cast<float2*>(row + 4 * e) = {first, second};
+    else if (ALIGNED) *reinterpret_cast<u32*>(row + 2 * e) = pack(first, second);
+    else store(row, e, first);
+    if (!ALIGNED && e + 1 < width) store(row, e + 1, second);
   }
 
   DEVICE void store4(char* row, int e, int width, float4 v) const {

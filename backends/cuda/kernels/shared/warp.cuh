@@ -2,12 +2,13 @@
 #pragma once
 #include "shared/softmax.cuh"
 
-using Output = Sums<ceil_div(VALUE_DIM, 16) * 16>;
+// In `wide.cu`, the warps that share some rows divide their columns.
+using Output = Sums<ceil_div(VALUE_DIM, WIDE ? 16 * KEY_GROUPS : 16) * 16>;
 
 struct Warp {
   const Params& p;
   const Item* item;
-  const View& slopes;
+  Terms terms;
   int first_row;
   Softmax softmax;
   Output out;
@@ -18,26 +19,53 @@ struct Warp {
     return seen_by_rows(p, *item, first_row + first, first_row + last);
   }
 
-  // Turns products into scores, unless a scale is all that they need.
-  template <int N>
-  DEVICE void score(Sums<N>& scores, int first_key) const {
+  // Turns products into scores, unless a scale is all that they need. `bias` adds to a lane's element n of its row r.
+  template <int N, class Bias>
+  DEVICE void score(Sums<N>& scores, int first_key, Bias bias) const {
+    const float key_scale = scale_of(terms.k_scale, *item);
     UNROLL for (int r = 0; SCALED_EARLY && r < LANE_ROWS; r++) {
-      const float slope = ALIBI ? *slopes.row<float>(item->sequence, 0, row(r).head) : 0.f;
+      const float slope = ALIBI ? *terms.slopes.row<float>(item->sequence, 0, row(r).head) : 0.f;
       const int distance = item->position + row(r).step - first_key;
       UNROLL for (int n = 0; n < scores.PER_ROW; n++) {
-        scores(r, n) = with_alibi(capped(p, scores(r, n)), slope, distance - scores.column(n));
+        const float product = QUANTISED ? scores(r, n) * key_scale : scores(r, n);
+        scores(r, n) = bias(with_alibi(capped(p, product), slope, distance - scores.column(n)), r, n);
       }
     }
   }
 
+  // The same with the bias straight from global memory.
   template <int N>
-  DEVICE void round(Factors<N>& weights, Sums<N>& scores, int first_key) const {
+  DEVICE void score(Sums<N>& scores, int first_key) const {
+    if constexpr (BIASED) {
+      Sums<N> bias;
+      auto read = [&](Format format) {
+        const View typed = {nullptr, 0, 0, 0, format};
+        UNROLL for (int r = 0; r < LANE_ROWS; r++) {
+          const char* own = row(r).in_scores(terms.bias, *item);
+          UNROLL for (int n = 0; n < bias.PER_ROW; n++) bias(r, n) = typed.load(own, min(first_key + bias.column(n), item->key_end - 1));
+        }
+      };
+      if (terms.bias.format == AS_F32) read(AS_F32);
+      else read(BF16 ? AS_BF16 : AS_F16);
+      score(scores, first_key, [&](float s, int r, int n) { return with_bias(s, bias(r, n), terms.bias.format); });
+    } else {
+      score(scores, first_key, [](float s, int, int) { return s; });
+    }
+  }
+
+  template <int N>
+  DEVICE void drop(Sums<N>& scores, int first_key) const {
     UNROLL for (int r = 0; DROPOUT && r < LANE_ROWS; r++) {
       const u32 query = query_hash(p, item->sequence, row(r).head, item->index + row(r).step);
       UNROLL for (int n = 0; n < scores.PER_ROW; n++) {
         if (dropped(p, query, key_hash(p, first_key + scores.column(n)))) scores(r, n) = 0.f;
       }
     }
+  }
+
+  template <int N>
+  DEVICE void round(Factors<N>& weights, Sums<N>& scores, int first_key) const {
+    drop(scores, first_key);
     weights.round(scores);
   }
 
@@ -52,6 +80,14 @@ struct Warp {
     UNROLL for (int r = 0; r < LANE_ROWS; r++) {
       const Interval own = seen_between(Output::row(r), Output::row(r));
       scores.each_outside(own.begin - first_key, own.end - first_key, [&](int n) { scores(r, n) = -INFINITE; });
+      if (!PATTERNED) continue;
+      const MaskRow bits(p, terms.workspace, item->sequence, row(r).head, item->index + row(r).step);
+      UNROLL for (int run = 0; run < N / 16; run++) {
+        const u32 shown = bits.from(first_key + 16 * run - (TREE_MASK ? item->position - item->index : 0)) >> scores.column(0);
+        UNROLL for (int n = 0; n < 4; n++) {
+          if (!(shown >> (n / 2 * 8 + n % 2) & 1)) scores(r, 4 * run + n) = -INFINITE;
+        }
+      }
     }
   }
 
@@ -79,6 +115,7 @@ struct Warp {
   DEVICE State finish(int r, float& factor) const {
     const State state = softmax.finish(r, factor);
     if (DROPOUT) factor *= p.dropout_scale;
+    if (QUANTISED) factor *= scale_of(LATENT ? terms.k_scale : terms.v_scale, *item);
     return state;
   }
 

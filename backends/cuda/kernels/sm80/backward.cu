@@ -11,7 +11,26 @@ using Keys = SharedTile<TILE_ROWS, HEAD_DIM>;
 using Values = SharedTile<TILE_ROWS, VALUE_DIM>;
 using Queries = SharedTile<QUERIES, HEAD_DIM>;
 using Douts = SharedTile<QUERIES, VALUE_DIM>;
-using Scores = SharedTile<TILE_ROWS, QUERIES>;
+using KeySlice = Slice<HEAD_DIM>;
+using ValueSlice = Slice<VALUE_DIM>;
+
+// One of two buffers of scores. Wide heads leave so little room that the two share a panel.
+struct Scores {
+  static constexpr bool HALVED = SLICES > 1 && QUERIES <= 32;
+  using Whole = SharedTile<TILE_ROWS, QUERIES>;
+  static constexpr int BOTH_BYTES = (HALVED ? 1 : 2) * Whole::BYTES;
+  Whole tile;
+  u32 half;
+
+  DEVICE static Scores at(u32 start, u32 n) { return HALVED ? Scores{{start}, n} : Scores{{start + n * Whole::BYTES}, 0}; }
+  DEVICE Scores from(int row) const { return {tile.from(row), half}; }
+  DEVICE u32 chunk(u32 row, u32 c) const { return tile.chunk(row, c + 4 * half); }
+
+  template <bool ACROSS_FIRST>
+  DEVICE u32 block(u32 i, u32 j) const {
+    return tile.block<ACROSS_FIRST>(i, j + 2 * half);
+  }
+};
 
 // A stage ends with each query's lse, then each one's delta.
 constexpr int STAGE_BYTES = Queries::BYTES + Douts::BYTES + 8 * QUERIES;
@@ -23,8 +42,8 @@ struct Stream : Block {
 
   DEVICE Keys keys() const { return {memory}; }
   DEVICE Values values() const { return {memory + Keys::BYTES}; }
-  DEVICE Scores scores(int n) const { return {values().start + Values::BYTES + n % 2 * Scores::BYTES}; }
-  DEVICE Queries staged_queries(int n) const { return {scores(0).start + 2 * Scores::BYTES + n % 2 * STAGE_BYTES}; }
+  DEVICE Scores scores(int n) const { return Scores::at(values().start + Values::BYTES, n % 2); }
+  DEVICE Queries staged_queries(int n) const { return {scores(0).tile.start + Scores::BOTH_BYTES + n % 2 * STAGE_BYTES}; }
   DEVICE Douts staged_douts(int n) const { return {staged_queries(n).start + Queries::BYTES}; }
   DEVICE u32 staged_numbers(int n) const { return staged_douts(n).start + Douts::BYTES; }
 
@@ -53,21 +72,21 @@ struct Stream : Block {
   // Each warp takes 32 queries, or all if there are fewer, and a share of the columns.
   DEVICE void multiply_keys(Step step, int n) const {
     constexpr int DOWN = QUERIES < 32 ? 1 : 2, ROW_SHARES = QUERIES / 16 / DOWN;
-    constexpr int COLUMN_BLOCKS = Keys::WIDTH / 16, ACROSS = ceil_div(COLUMN_BLOCKS, WARPS / ROW_SHARES);
+    constexpr int COLUMN_BLOCKS = KeySlice::WIDTH / 16, ACROSS = ceil_div(COLUMN_BLOCKS, WARPS / ROW_SHARES);
     const int first_i = warp % ROW_SHARES * DOWN, first_j = warp / ROW_SHARES * ACROSS;
-    if (first_j >= COLUMN_BLOCKS) return;
+    if (!KeySlice::REAL || first_j >= COLUMN_BLOCKS) return;
     float sums[DOWN][ACROSS][2][4] = {};
     UNROLL for (int key = 0; key < TILE_ROWS / 16; key++) {
       u32 a[DOWN][4], b[4];
       UNROLL for (int i = 0; i < DOWN; i++) load_matrices_transposed(a[i], scores(n).block<true>(key, first_i + i));
       UNROLL for (int j = 0; j < ACROSS; j++) {
         load_matrices_transposed(b,
-            keys().block<false>(key, COLUMN_BLOCKS % ACROSS ? min(first_j + j, COLUMN_BLOCKS - 1) : first_j + j));
+            KeySlice::of(keys()).block<false>(key, COLUMN_BLOCKS % ACROSS ? min(first_j + j, COLUMN_BLOCKS - 1) : first_j + j));
         UNROLL for (int i = 0; i < DOWN; i++) mma(sums[i][j][0], a[i], b[0], b[1]), mma(sums[i][j][1], a[i], b[2], b[3]);
       }
     }
     const int first_query = step.tile * QUERIES + first_i * 16;
-    float* first = sums_of(dq_sums, step, first_query) + first_j * RUN_STEP;
+    float* first = sums_of(dq_sums, step, first_query) + (KeySlice::BEGIN / 16 + first_j) * RUN_STEP;
     UNROLL for (int i = 0; i < DOWN; i++) {
       UNROLL for (int j = 0; j < ACROSS; j++) {
         const bool real = COLUMN_BLOCKS % ACROSS == 0 || first_j + j < COLUMN_BLOCKS;
@@ -104,12 +123,13 @@ struct Stream : Block {
 KERNEL(THREADS, RESIDENT)
 run(const __grid_constant__ Params p, const View k, const View v, const __grid_constant__ View q,
     const __grid_constant__ View dout, const View dk, const View dv, const __grid_constant__ View slopes,
-    const View workspace, const __grid_constant__ View dq_sums) {
+    const View workspace, const __grid_constant__ View dq_sums, const View, const __grid_constant__ View bias) {
   extern __shared__ __align__(128) float memory[];
   const Item item = load_item(p, workspace, blockIdx.x, await_stream);
   if (item.rows == 0) return;
   const int warp = warp_index(), pair = 1 + warp % ROW_GROUPS, first_row = warp % ROW_GROUPS * GROUP_ROWS;
-  Stream block = {{p, item, slopes, workspace.part<Statistics>(0), {item.key_begin, item.key_end}, first_row, 1.f},
+  Stream block = {{p, item, {slopes, bias, workspace}, Tiles(p, workspace, item), workspace.part<Statistics>(0),
+                   {item.key_begin, item.key_end}, first_row, 1.f},
                   q, dout, dq_sums, shared_address(memory), warp};
 
   if (!block.queries.empty()) {
@@ -120,24 +140,24 @@ run(const __grid_constant__ Params p, const View k, const View v, const __grid_c
     }
     block.fetch(block.first(), 0);
     commit_copies();
-    if (!BF16) block.gain = block.find_gain(memory + (block.scores(0).start - block.memory) / 4);
+    if (!BF16) block.gain = block.find_gain(memory + (block.scores(0).tile.start - block.memory) / 4);
   }
 
   if (warp < ROW_GROUPS) {
     OwnRows<Keys, false> keys = {block.keys().from(first_row)};
-    Sums<Values::WIDTH> sums;
+    Sums<ValueSlice::WIDTH> sums;
     block.each_step<false>([&](Step step, int n) {
       Sums<QUERIES> scores = keys.times_transposed<QUERIES>(block.staged_queries(n));
       Factors<QUERIES> weights;
       block.weigh(scores, weights, step, block.staged_numbers(n), false,
                   [&](auto& handed) { handed.store(block.scores(n).from(first_row)); });
       signal<64>(pair);
-      add_product(sums, weights, block.staged_douts(n));
+      add_product(sums, weights, ValueSlice::of(block.staged_douts(n)));
     });
     block.write<true>(sums, dv, workspace, block.values().start);
   } else {
     OwnRows<Values, false> values = {block.values().from(first_row)};
-    Sums<Keys::WIDTH> sums;
+    Sums<KeySlice::WIDTH> sums;
     block.each_step<true>([&](Step, int n) {
       const Scores own = block.scores(n).from(first_row);
       Sums<QUERIES> products = values.times_transposed<QUERIES>(block.staged_douts(n));
@@ -147,7 +167,7 @@ run(const __grid_constant__ Params p, const View k, const View v, const __grid_c
       block.differentiate(products, gradients, block.staged_numbers(n));
       __syncwarp();
       gradients.store(own);
-      add_product(sums, gradients, block.staged_queries(n));
+      add_product(sums, gradients, KeySlice::of(block.staged_queries(n)));
     });
     block.write<false>(sums, dk, workspace, block.keys().start);
   }

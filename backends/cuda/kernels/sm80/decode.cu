@@ -25,22 +25,22 @@ DEVICE void stream_keys(Warp& warp, OwnQueries& queries, const Stream& stream, u
     commit_copies();
   };
   Stream::Pages pages[STAGES];
-  UNROLL for (int ahead = 0; ahead < STAGES; ahead++) pages[ahead] = stream.look_up(first_key - ahead * KEYS);
+  UNROLL for (int ahead = 0; ahead < STAGES; ahead++) pages[ahead] = stream.look_up(stream.tiles.back(first_key, ahead));
   UNROLL for (int ahead = 0; ahead < STAGES; ahead++) {
-    const int first = first_key - ahead * KEYS;
+    const int first = stream.tiles.back(first_key, ahead);
     fetch(first, [&] { stream.fetch_keys(ring + ahead * STAGE_BYTES, first, pages[ahead]); });
     fetch(first, [&] { stream.fetch_values(ring + ahead * STAGE_BYTES, first, pages[ahead]); });
   }
   started();
-  for (; first_key + WARP_KEYS > stream.keys.begin; first_key -= KEYS, stage = (stage + 1) % STAGES) {
-    const int later = first_key - STAGES * KEYS;
+  for (; first_key + WARP_KEYS > stream.keys.begin; first_key = stream.tiles.back(first_key), stage = (stage + 1) % STAGES) {
+    const int later = stream.tiles.back(first_key, STAGES);
     const Stream::Pages later_pages = stream.look_up(later);
     const u32 at = ring + stage * STAGE_BYTES;
     const bool real = first_key < stream.keys.end;
     Factors<WARP_KEYS> weights;
     await_copies<2 * STAGES - 1>();
     __syncwarp();
-    if (real) warp.weigh(weights, score(warp, queries, at, first_key), first_key, by_all.covers(first_key, WARP_KEYS));
+    if (real) warp.weigh(weights, score(warp, queries, at, first_key), first_key, stream.unmasked(by_all, first_key));
     __syncwarp();
     fetch(later, [&] { stream.fetch_keys(at, later, later_pages); });
     await_copies<2 * STAGES - 1>();
@@ -90,14 +90,14 @@ DEVICE void merge_parts(const Params& p, const Item& item, View out, View lse, V
 KERNEL(THREADS, RESIDENT)
 run(const __grid_constant__ Params p, const View q, const __grid_constant__ View k, const __grid_constant__ View v,
     const View out, const View lse, const __grid_constant__ View slopes, const View sinks, const View workspace,
-    const View arrivals) {
+    const View arrivals, const __grid_constant__ View bias, const View k_scale, const View v_scale) {
   extern __shared__ __align__(128) float memory[];
   if (FUSED && SHARING && merge_after_list(p, out, lse, sinks, workspace, arrivals)) return;
   const Item item = load_item(p, workspace, blockIdx.x, await_stream);
   if (item.rows == 0) return;
   const int group = warp_index();
   const Queries queries = {shared_address(memory)};
-  Warp warp = {p, &item, slopes, 0, Softmax(p, LIFT)};
+  Warp warp = {p, &item, {slopes, bias, workspace, &k_scale, &v_scale}, 0, Softmax(p, LIFT)};
   OwnQueries own = {queries};
 
   if (item.key_begin < item.key_end) {
@@ -116,6 +116,7 @@ run(const __grid_constant__ Params p, const View q, const __grid_constant__ View
     }
   }
 
+  order_columns(warp.out);
   // In its own ring, each warp leaves each row's sums, then its state and its factor.
   constexpr int WIDTH = Values::WIDTH;
   auto cells = [&](int group, int row) { return memory + (Queries::BYTES + group * RING_BYTES) / 4 + row * (WIDTH + 8); };

@@ -44,19 +44,19 @@ struct StageRing : Ring<STAGES, Handover::END> {
   DEVICE u32 numbers() const { return start() + STAGES * STAGE_BYTES + slot * (8 * QUERIES); }
 };
 
-DEVICE Block block_of(const Params& p, const View& slopes, const View& workspace, const Item& item, int first_row) {
-  return {p, item, slopes, workspace.part<Statistics>(0), keys_of(item), first_row, 1.f};
+DEVICE Block block_of(const Params& p, const Terms& terms, const Item& item, int first_row) {
+  return {p, item, terms, Tiles(p, terms.workspace, item), terms.workspace.part<Statistics>(0), keys_of(item), first_row, 1.f};
 }
 
 // Calls `work` on each of the block's items, with the ring whose buffer holds its keys and values.
 template <class Work>
-DEVICE void each_item(const Params& p, const View& slopes, const View& workspace, int first_row, Work work) {
+DEVICE void each_item(const Params& p, const Terms& terms, int first_row, Work work) {
   RowRing rows;
   for (u32 round = 0;; round++) {
     rows.await_full();
     if (uniform(item_of(round).rows) == 0) break;
     fence_async();
-    Block block = block_of(p, slopes, workspace, item_of(round), first_row);
+    Block block = block_of(p, terms, item_of(round), first_row);
     const float* peaks = control->peaks[round % Control::ITEMS];
     if (!BF16) block.gain = gain_for(fmaxf(peaks[0], peaks[1]));
     work(block, rows);
@@ -70,11 +70,11 @@ DEVICE void each_step(const Block& block, Work work) {
   ROLLED for (Step step = block.first(); block.has(step); step = block.next(step)) work(step);
 }
 
-DEVICE void load_rows(const Params& p, const View& k, const View& v, const View& slopes, const View& workspace,
+DEVICE void load_rows(const Params& p, const View& k, const View& v, const Terms& terms,
                       const View& arrivals) {
   RowRing ring;
-  claim_each(p, workspace, arrivals, [&](const Item& item, u32 round) {
-    const Block block = block_of(p, slopes, workspace, item, 0);
+  claim_each(p, terms.workspace, arrivals, [&](const Item& item, u32 round) {
+    const Block block = block_of(p, terms, item, 0);
     if (!BF16) {
       const float peak = block.find_peak<CLAIMERS>();
       if (lane() == 0) control->peaks[round % Control::ITEMS][threadIdx.x % CLAIMERS / 32] = peak;
@@ -90,14 +90,14 @@ DEVICE void load_rows(const Params& p, const View& k, const View& v, const View&
 
 // One warp streams the queries with their lse, and the other dout with its delta.
 template <bool DOUTS>
-DEVICE void stream(const Params& p, const View& tensor, const TensorMap& map, const View& slopes, const View& workspace) {
+DEVICE void stream(const Params& p, const View& tensor, const TensorMap& map, const Terms& terms) {
   StageRing ring;
   if (BOX_ROWS) prefetch(map);
   follow_each([&](const Item& item, u32, auto count_down) {
-    const Block block = block_of(p, slopes, workspace, item, 0);
-    const Stream stream(p, item, workspace);
+    const Block block = block_of(p, terms, item, 0);
+    const Stream stream(p, item, terms.workspace);
     each_step(block, [&](Step step) {
-      count_down((step.tile + 1 - u32(block.queries.begin) / QUERIES) * p.heads_per_kv - step.member);
+      count_down((block.tiles.left_after(step.tile, LOOKAHEAD) + 1) * p.heads_per_kv - step.member);
       const Statistics* statistics = block.statistics + block.index(step, 0);
       float numbers[QUERIES / 32];
       UNROLL for (int n = 0; n < QUERIES / 32; n++) {
@@ -123,14 +123,14 @@ DEVICE void stream(const Params& p, const View& tensor, const TensorMap& map, co
 }
 
 template <bool KEEPS_DV, bool KEEPS_DK>
-DEVICE void keep_gradients(const Params& p, const View& dk, const View& dv, const View& slopes, const View& workspace) {
+DEVICE void keep_gradients(const Params& p, const View& dk, const View& dv, const Terms& terms) {
   // Whether probabilities wait in shared memory until dP is there.
   constexpr bool STORES_WEIGHTS = PAIRED || TWO_WEIGHTS;
   const int first_row = warp_index() % ROW_GROUPS * GROUP_ROWS, group_row = first_row / 64 * 64;
   const Turns<PAIRED ? 1 : WARPS / 4> turns(warp_index() / 4);
   StageRing stages;
   ScoreRing scores;
-  each_item(p, slopes, workspace, first_row, [&](const Block& block, const RowRing& rows) {
+  each_item(p, terms, first_row, [&](const Block& block, const RowRing& rows) {
     Sums<Values::WIDTH> dv_sums;
     Sums<Keys::WIDTH> dk_sums;
     // A step starts with its scores, or in the second of a pair with dP. That product joins the last of the step before.
@@ -209,8 +209,8 @@ DEVICE void keep_gradients(const Params& p, const View& dk, const View& dv, cons
     }
     // The results leave through the buffer of the keys and values, which the last step's dQ is the last to need.
     if (!block.queries.empty()) scores.await_drained();
-    if constexpr (KEEPS_DV) block.write<true>(dv_sums, dv, workspace, rows.values().start);
-    if constexpr (KEEPS_DK) block.write<false>(dk_sums, dk, workspace, rows.keys().start);
+    if constexpr (KEEPS_DV) block.write<true>(dv_sums, dv, terms.workspace, rows.values().start);
+    if constexpr (KEEPS_DK) block.write<false>(dk_sums, dk, terms.workspace, rows.keys().start);
   });
 }
 
@@ -236,9 +236,9 @@ DEVICE void add_dq(const Block& block, Step step, int panel, Scores scores, Keys
   if constexpr (!LAST) add_dq<FIRST + COLUMNS>(block, step, panel, scores, keys, dq_sums, ready);
 }
 
-DEVICE void sum_dq(const Params& p, const View& slopes, const View& workspace, const View& dq_sums) {
+DEVICE void sum_dq(const Params& p, const Terms& terms, const View& dq_sums) {
   ScoreRing scores;
-  each_item(p, slopes, workspace, warp_index() % 4 * 16, [&](const Block& block, const RowRing& rows) {
+  each_item(p, terms, warp_index() % 4 * 16, [&](const Block& block, const RowRing& rows) {
     each_step(block, [&](Step step) {
       // Each warp takes turns by itself.
       const int own_query = step.tile * QUERIES + block.first_row;
@@ -260,8 +260,8 @@ KERNEL(THREADS, RESIDENT)
 run(const __grid_constant__ Params p, const __grid_constant__ View k, const __grid_constant__ View v,
     const __grid_constant__ View q, const __grid_constant__ View dout, const __grid_constant__ View dk,
     const __grid_constant__ View dv, const __grid_constant__ View slopes, const __grid_constant__ View workspace,
-    const __grid_constant__ View dq_sums, const __grid_constant__ View arrivals, const __grid_constant__ TensorMap q_map,
-    const __grid_constant__ TensorMap dout_map) {
+    const __grid_constant__ View dq_sums, const __grid_constant__ View arrivals, const __grid_constant__ View bias,
+    const __grid_constant__ TensorMap q_map, const __grid_constant__ TensorMap dout_map) {
   if (threadIdx.x == 0) {
     Claims::init(CLAIMING_WARPS, STREAMING_WARPS), RowRing::init(CLAIMING_WARPS, WARPS + 4);
     StageRing::init(STREAMING_WARPS, WARPS), ScoreRing::init(ROW_GROUPS, 4), Handover::init(ROW_GROUPS, 1);
@@ -270,18 +270,19 @@ run(const __grid_constant__ Params p, const __grid_constant__ View k, const __gr
   __syncthreads();
   await_stream();
   const int warp = warp_index();
+  const Terms terms = {slopes, bias, workspace};
   if (warp >= FIRST_CLAIMING_WARP) {
     set_registers<FIRST_REGISTERS, LOADER_REGISTERS>();
-    if (warp < FIRST_STREAMING_WARP) load_rows(p, k, v, slopes, workspace, arrivals);
-    else if (warp == FIRST_STREAMING_WARP) stream<false>(p, q, q_map, slopes, workspace);
-    else stream<true>(p, dout, dout_map, slopes, workspace);
+    if (warp < FIRST_STREAMING_WARP) load_rows(p, k, v, terms, arrivals);
+    else if (warp == FIRST_STREAMING_WARP) stream<false>(p, q, q_map, terms);
+    else stream<true>(p, dout, dout_map, terms);
   } else if (warp >= WARPS) {
     set_registers<FIRST_REGISTERS, DQ_REGISTERS>();
-    sum_dq(p, slopes, workspace, dq_sums);
+    sum_dq(p, terms, dq_sums);
   } else {
     set_registers<FIRST_REGISTERS, OWN_REGISTERS>();
-    if constexpr (!PAIRED) keep_gradients<true, true>(p, dk, dv, slopes, workspace);
-    else if (warp < ROW_GROUPS) keep_gradients<true, false>(p, dk, dv, slopes, workspace);
-    else keep_gradients<false, true>(p, dk, dv, slopes, workspace);
+    if constexpr (!PAIRED) keep_gradients<true, true>(p, dk, dv, terms);
+    else if (warp < ROW_GROUPS) keep_gradients<true, false>(p, dk, dv, terms);
+    else keep_gradients<false, true>(p, dk, dv, terms);
   }
 }

@@ -5,7 +5,7 @@
 // warpgroup multiplies its queries by one tile's keys and the previous tile's weights by its values. Warpgroups take
 // turns at that, so one's softmax runs under the others' products. An item's last step is also the next one's first.
 #include "shared/merge.cuh"
-#include "shared/warp.cuh"
+#include "sm90/bias.cuh"
 #include "sm90/pipeline.cuh"
 #include "sm90/product.cuh"
 
@@ -25,11 +25,13 @@ struct __align__(16) Sight {
   Interval wanted, unmasked;
 };
 
+// After all the tiles come the sights, and then the buffers of the bias.
+constexpr int TILE_BYTES = BUFFERS * BUFFER_BYTES + STAGES * (Keys::BYTES + Values::BYTES);
+constexpr int BIAS_START = TILE_BYTES + ceil_div(BUFFERS * WARPS * sizeof(Sight), 128) * 128;
+
 struct QueryRing : Ring<BUFFERS, Claims::END> {
   DEVICE Queries tile() const { return {tiles_start() + slot * BUFFER_BYTES}; }
-  // Each warp's comes after all the tiles.
   DEVICE Sight& sight(int warp) const {
-    constexpr int TILE_BYTES = BUFFERS * BUFFER_BYTES + STAGES * (Keys::BYTES + Values::BYTES);
     return reinterpret_cast<Sight*>(control + 1)[TILE_BYTES / sizeof(Sight) + slot * WARPS + warp];
   }
 };
@@ -69,8 +71,9 @@ DEVICE void stream(const Params& p, const View& tensor, const TensorMap& map, co
     // So few rows are all that a sequence has, so no other item reads its keys.
     const u64 policy = cache_policy(uniform(item.rows <= 16 && item.index == 0 && !(item.flags & PREFIX) && PAGE_SIZE));
     const int head = uniform(item.head), end = u32(stream.keys.begin) / KEYS;
-    ROLLED for (int tile = u32(stream.keys.end - 1) / KEYS; tile >= end; tile--) {
-      count_down(tile - end);
+    const Tiles tiles(p, workspace, item);
+    ROLLED for (int tile = u32(stream.keys.end - 1) / KEYS; tile >= end; tile -= tiles.gap(tile)) {
+      count_down(SPARSE ? tiles.left_after(tile, LOOKAHEAD) : tile - end);
       // Every block starts at once, so at first only what the first product needs is asked for.
       if (round == 0 && ring.slot == OF_KEYS && ring.parity == 0) QueryRing{}.await_full();
       stream.fetch(ring.tile(), tensor, map, tile * KEYS, head, ring.full(), policy, [&] { ring.await_empty(); });
@@ -168,15 +171,20 @@ DEVICE void attend_slowly(const Warp& warp, const View& q, const View& k, const 
   ROLLED for (int r = warp.first_row; r < min(warp.first_row + GROUP_ROWS, item.rows); r++) {
     const Row row(p, item, r);
     const Interval keys = seen_by_rows(p, item, r, r);
+    const MaskRow bits(p, workspace, item.sequence, row.head, item.index + row.step);
+    const View& bias = warp.terms.bias;
     Mean mean;
     ROLLED for (int key = keys.begin; key < keys.end; key++) {
+      if (PATTERNED && !(bits.from(key - (TREE_MASK ? item.position - item.index : 0)) & 1)) continue;
       float product = 0.f;
       ROLLED for (int e = lane(); e < HEAD_DIM; e += 32) {
         product += q.load(row.in(q, item), e) * k.load(stream.row(k, key, item.head), e);
       }
       UNROLL for (int reach = 1; reach < 32; reach *= 2) product += __shfl_xor_sync(WHOLE_WARP, product, reach);
-      const float slope = ALIBI ? *warp.slopes.row<float>(item.sequence, 0, row.head) : 0.f;
-      const float score = with_alibi(capped(p, product), slope, item.position + row.step - key);
+      const float slope = ALIBI ? *warp.terms.slopes.row<float>(item.sequence, 0, row.head) : 0.f;
+      float score = with_alibi(capped(p, product), slope, item.position + row.step - key);
+      if (BIASED) score = with_bias(score, bias.load(row.in_scores(bias, item), key), bias.format);
+      if (BIASED && score == -INFINITE) continue;
       const bool gone = dropped(p, query_hash(p, item.sequence, row.head, item.index + row.step), key_hash(p, key));
       Mean one[] = {{{fminf(fmaxf(score, -LARGEST), LARGEST), 1.f}}};
       if (!gone) mean.each(column, [&](int n, int at) { one[0].out[n] = v.load4(stream.row(v, key, item.head), at, VALUE_DIM); });
@@ -194,7 +202,8 @@ KERNEL(THREADS, RESIDENT) IN_CLUSTERS
 run(const __grid_constant__ Params p, const __grid_constant__ View q, const __grid_constant__ View k,
     const __grid_constant__ View v, const __grid_constant__ View out, const __grid_constant__ View lse,
     const __grid_constant__ View slopes, const __grid_constant__ View sinks, const __grid_constant__ View workspace,
-    const __grid_constant__ View arrivals, const __grid_constant__ TensorMap k_map, const __grid_constant__ TensorMap v_map) {
+    const __grid_constant__ View arrivals, const __grid_constant__ View bias, const View, const View,
+    const __grid_constant__ TensorMap k_map, const __grid_constant__ TensorMap v_map) {
   if (threadIdx.x == 0) {
     Claims::init(CLAIMING_WARPS, STREAMING_WARPS), QueryRing::init(CLAIMING_WARPS, WARPS);
     KeyRing::init(1, WARPS), ValueRing::init(1, WARPS), Help::init(WARPS, 1);
@@ -213,7 +222,8 @@ run(const __grid_constant__ Params p, const __grid_constant__ View q, const __gr
   set_registers<FIRST_REGISTERS, OWN_REGISTERS>();
   const int index = uniform(threadIdx.x / 128);
   Group group = {Turns<GROUPS>(index)};
-  Warp warp = {p, nullptr, slopes, warp_index() * GROUP_ROWS, Softmax(p, LIFT)};
+  Warp warp = {p, nullptr, {slopes, bias, workspace}, warp_index() * GROUP_ROWS, Softmax(p, LIFT)};
+  BiasBuffer buffer = {{tiles_start() + BIAS_START + warp.first_row / GROUP_ROWS * BiasBuffer::Tile::BYTES}};
   QueryRing arriving, leaving;
   Use last = ABSENT;
 
@@ -251,6 +261,8 @@ run(const __grid_constant__ Params p, const __grid_constant__ View q, const __gr
     };
     int first_key = u32(keys.end - 1) / KEYS * KEYS;
     Use next = keys.empty() ? ABSENT : use(uniform(sight.wanted), first_key);
+    if (next >= COPIED) buffer.fetch(warp, item, first_key);
+    else buffer.coming = -1;
     group.queries = arriving.tile().from(64 * index);
     if constexpr (HOLDS_QUERIES) group.held.load(arriving.tile().from(warp.first_row));
     else fence_async();
@@ -264,27 +276,30 @@ run(const __grid_constant__ Params p, const __grid_constant__ View q, const __gr
     // While a tile starts at or after this, the one before it is wanted and boxed.
     const int plain = max(keys.begin + (PAGE_SIZE ? KEYS : 1), wanted.begin + 1);
     const bool idle = warp.first_row >= item.rows;
+    const Tiles tiles(p, workspace, item);
     bool empty = true;
     while (true) {
       while (next >= COPIED) {
+        const int next_key = tiles.back(first_key);
         if (!idle && wanted.end - first_key <= 16) {
           weigh_few(warp, group.weights, scores, first_key), empty = false;
+          buffer.fetch(warp, item, next_key);
         } else if (!idle) {
-          warp.score(scores, first_key);
-          if (!unmasked.covers(first_key, KEYS)) warp.mask(scores, first_key);
+          buffer.score(warp, scores, first_key, next_key);
+          if (!unmasked.covers(first_key, KEYS) || !tiles.show_all(first_key, KEYS)) warp.mask(scores, first_key);
           weigh(warp, group.weights, scores, first_key, empty);
         } else {
           clear(group.weights);
         }
-        if (next != BOXED || first_key < plain) break;
-        first_key -= KEYS;
+        if (next != BOXED || (SPARSE ? next_key + KEYS : first_key) < plain) break;
+        first_key = next_key;
         scores = group.step(warp.out, BOXED, BOXED);
       }
       // Otherwise the old weights would take up registers until now.
       if (next < COPIED) clear(group.weights);
       last = next;
       if (next == ABSENT || first_key <= keys.begin) break;
-      first_key -= KEYS;
+      first_key = tiles.back(first_key);
       next = use(wanted, first_key);
       scores = group.step(warp.out, next, last);
     }

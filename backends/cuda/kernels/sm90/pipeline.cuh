@@ -121,7 +121,7 @@ DEVICE Item partner_item(const Params& p, u32 round) {
 template <class Work>
 DEVICE void claim_each(const Params& p, const View& workspace, const View& arrivals, Work work) {
   // A fixed first item can be worked out before the kernel ahead has finished.
-  constexpr bool COUNTED = LISTED || TRANSPOSED;
+  constexpr bool COUNTED = LISTED || TRANSPOSED || SPARSE;
   Claims claims;
   if (COUNTED) await_stream();
   for (u32 round = 0;; round++) {
@@ -168,7 +168,7 @@ DEVICE void follow_each(Work work) {
 // Starts the copies of an item's own rows, with zeros after them up to row `end`.
 template <class Tile>
 DEVICE void fetch_rows(const Params& p, const Item& item, const View& tensor, Tile tile, int end) {
-  const char* start = Tile::own_part(tensor.row(item.sequence, item.token, item.head * GROUP));
+  const char* start = Tile::own_part(tensor.row(item.sequence, item.token, first_head(p, item)));
   const int member = member_of(item), rows = item.rows, turns = uniform(ceil_div(end, CLAIMERS / 8));
   _Pragma("unroll 4") for (int turn = 0; turn < turns; turn++) {
     const u32 row = Tile::copied_row(turn), counted = member + min(int(row), rows - 1), step = tokens_in(p, counted);

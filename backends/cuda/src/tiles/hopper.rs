@@ -3,7 +3,7 @@
 use tilefold_core::Tile;
 use tilefold_core::plan::Demand;
 
-use super::{Gpu, Job};
+use super::{Gpu, Job, REGISTER_WIDTH};
 
 /// A tile of `groups` warpgroups with 64 rows each.
 const fn tile(groups: u32, keys: u32, stages: u32, buffers: u32, resident: u32) -> Tile {
@@ -25,6 +25,9 @@ const TABLE: &[(u32, &[(Tile, f64)])] = &[
     (128, &[(tile(3, 80, 3, 2, 1), 1.0), (tile(2, 128, 2, 2, 1), 0.88), (tile(1, 64, 2, 2, 2), 0.65)]),
     (192, &[(tile(2, 80, 2, 2, 1), 1.0), (tile(1, 64, 3, 2, 1), 0.52)]),
     (256, &[(tile(2, 64, 2, 1, 1), 1.0), (tile(1, 64, 2, 2, 1), 0.52)]),
+    // The rest have not been timed. Their values come a slice at a time.
+    (384, &[(tile(2, 48, 2, 1, 1), 1.0), (tile(2, 32, 2, 1, 1), 0.8), (tile(1, 32, 3, 1, 1), 0.45)]),
+    (u32::MAX, &[(tile(2, 32, 2, 1, 1), 1.0), (tile(1, 32, 2, 1, 1), 0.52)]),
 ];
 
 /// The backward kernel's rows are keys, and wide heads have two warpgroups for the same ones. With many queries for each
@@ -51,10 +54,25 @@ pub(crate) fn shared_bytes(job: Job, tile: Tile) -> u32 {
         true => (tile.step * (key_row + value_row) + 4 * tile.keys, key_row + value_row + 8),
         false => (tile.step * key_row.max(value_row), key_row + value_row),
     };
+    let (sights, bias) = (tile.step * tile.rows(), tile.rows() * tile.keys.div_ceil(64) * 128);
     CONTROL_BYTES
-        + u32::from(!job.backward) * tile.step * tile.rows()
+        + u32::from(!job.backward) * if job.biased { sights.next_multiple_of(128) + bias } else { sights }
         + tile.rows() * own_row
         + tile.stages * tile.keys * streamed_row
+}
+
+/// What keeps this family from a job.
+pub(super) fn objection(job: Job) -> Option<&'static str> {
+    match () {
+        _ if job.quantised => Some("8-bit caches"),
+        _ if job.backward && job.width() > REGISTER_WIDTH => Some("heads wider than 256 in a backward pass"),
+        _ => None,
+    }
+}
+
+/// What one launch does of a job, at most.
+pub(super) fn slice_of(job: Job) -> Job {
+    Job { value_dim: job.value_dim.min(REGISTER_WIDTH), ..job }
 }
 
 /// Whether the kernels can be compiled for a tile, with the registers that their sums need.
@@ -80,7 +98,7 @@ pub(super) fn candidates(width: u32) -> &'static [(Tile, f64)] {
 
 /// The tile that is expected to finish a demand soonest.
 pub(super) fn choose(gpu: &Gpu, job: Job, demand: Demand) -> Option<Tile> {
-    let width = job.head_dim.max(job.value_dim);
+    let width = job.width();
     if job.backward {
         return Some(backward_tile(width, demand.rows));
     }
@@ -99,13 +117,22 @@ pub(super) fn choose(gpu: &Gpu, job: Job, demand: Demand) -> Option<Tile> {
             _ if triangle => (waves.max(2.0), 0.0),
             _ => (waves.ceil(), 0.0),
         };
-        waves * f64::from(tile.rows() * tile.resident) / speed + merging
+        waves * f64::from(tile.rows() * tile.resident) * demand.waste(&tile) / speed + merging
     };
-    candidates(width).iter().min_by(|a, b| time(a).total_cmp(&time(b))).map(|(tile, _)| *tile)
+    let fits = |(tile, _): &&(Tile, f64)| gpu.blocks_that_fit(shared_bytes(job, *tile)) >= tile.resident;
+    candidates(width).iter().filter(fits).min_by(|a, b| time(a).total_cmp(&time(b))).map(|(tile, _)| *tile)
 }
 
 /// Whether this family is expected to beat `mma`, which starts sooner and streams long runs of keys better for few rows.
 pub(super) fn is_faster(gpu: &Gpu, job: Job, demand: Demand) -> bool {
     let small = (demand.units * demand.rows).saturating_mul(demand.keys) < u64::from(gpu.processors) * 128 * 64;
-    job.backward || !small && demand.rows > if demand.keys < 512 { 16 } else { 64 }
+    // Each slice of wide values reads the keys again.
+    let few = if job.is_wide() {
+        128
+    } else if demand.keys < 512 {
+        16
+    } else {
+        64
+    };
+    job.backward || !small && demand.rows > few
 }

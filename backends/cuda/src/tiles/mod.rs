@@ -4,7 +4,7 @@ pub(crate) mod hopper;
 pub(crate) mod mma;
 
 use tilefold_core::plan::{Demand, Dispatch, Limits, Program, Target};
-use tilefold_core::{DType, Error, Family, Operation, Problem, Result, Stage, Tile};
+use tilefold_core::{DType, Error, Family, Operation, Problem, Result, Role, Stage, Tile};
 
 use crate::source::Key;
 
@@ -20,14 +20,29 @@ pub struct Gpu {
 }
 
 /// What a tiled kernel has to do, whatever its tile.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Job {
     pub backward: bool,
     pub head_dim: u32,
     pub value_dim: u32,
+    pub biased: bool,
+    pub quantised: bool,
+    pub latent: bool,
 }
 
+/// The most columns of sums that fit a warp's registers.
+const REGISTER_WIDTH: u32 = 256;
+
 impl Job {
+    fn width(self) -> u32 {
+        self.head_dim.max(self.value_dim)
+    }
+
+    /// Whether `mma` runs it on `wide.cu`.
+    pub fn is_wide(self) -> bool {
+        !self.backward && (self.latent || self.width() > REGISTER_WIDTH)
+    }
+
     /// The shared memory of a key, and of a value.
     fn row_bytes(self) -> [u32; 2] {
         [self.head_dim, self.value_dim].map(|dim| dim.div_ceil(64) * 128)
@@ -75,9 +90,21 @@ impl Gpu {
         if problem.dtype() == DType::F32 && problem.operation().is_tiled() {
             return Err(Error::Unsupported("CUDA takes f16 and bf16; convert the inputs, or run f32 on wgpu".into()));
         }
-        let limits =
-            Limits { binding_bytes: u64::MAX, workgroups: i32::MAX as u32, flops_per_processor: f64::INFINITY };
-        let (family, tile) = self.choose(problem)?;
+        let limits = Limits {
+            bindings: usize::MAX,
+            binding_bytes: u64::MAX,
+            workgroups: i32::MAX as u32,
+            flops_per_processor: f64::INFINITY,
+        };
+        let job = Job {
+            backward: problem.operation() == Operation::Backward,
+            head_dim: problem.shape().head_dim as u32,
+            value_dim: problem.shape().value_dim as u32,
+            biased: problem.has(Role::Bias),
+            quantised: problem.quantised().is_some(),
+            latent: problem.options().latent.is_some(),
+        };
+        let (family, tile) = self.choose(problem, job)?;
         Program::new(
             problem,
             &Target {
@@ -85,9 +112,10 @@ impl Gpu {
                 tile,
                 redo: None,
                 light: None,
-                merges: u32::MAX,
+                merges: if job.is_wide() { 0 } else { u32::MAX },
                 dispatch: if family == Family::Hopper { Dispatch::Persistent } else { Dispatch::Ordered },
-                slices: None,
+                value_width: if family == Family::Hopper { REGISTER_WIDTH } else { u32::MAX },
+                slices: [0, job.width().div_ceil(REGISTER_WIDTH)],
                 processors: self.processors,
                 limits,
             },
@@ -105,14 +133,18 @@ impl Gpu {
             .unwrap_or(0))
     }
 
-    fn choose(&self, problem: &Problem) -> Result<(Family, Tile)> {
-        let (head_dim, value_dim) = (problem.shape().head_dim as u32, problem.shape().value_dim as u32);
-        let job = Job { backward: problem.operation() == Operation::Backward, head_dim, value_dim };
+    fn choose(&self, problem: &Problem, job: Job) -> Result<(Family, Tile)> {
+        let objection = hopper::objection(job).filter(|_| problem.operation().is_tiled());
+        if let (Some(Family::Hopper), Some(what)) = (problem.options().kernels, objection) {
+            return Err(Error::Unsupported(format!("the `hopper` kernels do not take {what}; use `mma`")));
+        }
         let demand = Demand::of(problem);
         // One tile has to serve every batch-invariant call, and this family's wide ones lose little on few rows.
         let wide = Demand { rows: demand.rows << u32::from(problem.options().batch_invariant), ..demand };
-        let faster = self.families().contains(&Family::Hopper) && hopper::is_faster(self, job, wide);
+        let faster =
+            self.families().contains(&Family::Hopper) && objection.is_none() && hopper::is_faster(self, job, wide);
         let family = problem.options().kernels.unwrap_or(if faster { Family::Hopper } else { Family::Mma });
+        let job = if family == Family::Hopper { hopper::slice_of(job) } else { job };
         let tile = match (problem.options().tile, family) {
             (Some(tile), Family::Hopper) => (hopper::is_valid(job, tile)
                 && self.blocks_that_fit(hopper::shared_bytes(job, tile)) >= tile.resident)
