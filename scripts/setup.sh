@@ -1,7 +1,8 @@
 # shellcheck shell=bash
-# What all the parts of scripts/test share. It is sourced from the repository root, and exports its functions.
+# What all the parts of scripts/test share. It is sourced from the repository root, and exports what it defines.
 tools="$PWD/target/tools"
 conda=$(command -v micromamba || command -v mamba || command -v conda || true)
+export tools conda
 mkdir -p "$tools"
 
 as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }

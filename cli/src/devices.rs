@@ -17,7 +17,7 @@ pub struct Selection {
     /// Where to run; auto takes the first of cuda, wgpu and reference that can
     #[arg(long, global = true, default_value = "auto")]
     pub backend: BackendName,
-    /// Force a kernel family: core, matrix or mma
+    /// Force a kernel family: core, matrix, mma or hopper
     #[arg(long, global = true, value_name = "FAMILY")]
     pub kernels: Option<Family>,
 }

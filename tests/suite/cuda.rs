@@ -19,16 +19,32 @@ fn has_nvrtc() -> bool {
     found
 }
 
-/// A problem for each entry of the tile table.
-fn tile_problems() -> Vec<Problem> {
-    let shapes = [64, 128, 256].into_iter().flat_map(|dim| [1, 4, 12, 200, 2048].map(|queries| (dim, queries)));
-    let problem = |(dim, queries): (usize, usize)| {
-        let [q, k] = [[8, queries, 8, dim], [8, 2048, 2, dim]].map(|shape| Layout::contiguous(DType::Bf16, &shape));
-        Problem::new(Operation::Forward, Tensors::qkv(q, k.clone(), k), &Options::causal()).unwrap()
-    };
-    let backward = [64, 128, 256]
-        .map(|dim| Case::from(Batch::new(&[[9, 9]]).heads(1, 1, dim).dtype(DType::Bf16)).backward().problem().unwrap());
-    shapes.map(problem).chain(backward).collect()
+fn problem_of(dim: usize, queries: usize, options: &Options) -> Problem {
+    let [q, k] = [[8, queries, 8, dim], [8, 2048, 2, dim]].map(|shape| Layout::contiguous(DType::Bf16, &shape));
+    Problem::new(Operation::Forward, Tensors::qkv(q, k.clone(), k), options).unwrap()
+}
+
+fn backward_of(forward: Problem) -> Problem {
+    let layouts = forward.layouts().clone().with(Role::Dout, forward.layouts().get(Role::Out).unwrap().clone());
+    Problem::new(Operation::Backward, layouts, forward.options()).unwrap()
+}
+
+/// A problem for each entry of a family's tile table.
+fn tile_problems(family: Family) -> Vec<Problem> {
+    let (causal, mut problems) = (Options::causal(), Vec::new());
+    if family == Family::Hopper {
+        for dim in [64, 128, 192, 256] {
+            let tiles = Gpu::hopper_tiles(dim as u32);
+            problems.extend(tiles.map(|tile| problem_of(dim, 2048, &Options { tile: Some(tile), ..causal })));
+        }
+        problems.push(backward_of(problem_of(128, 16384, &causal)));
+    } else {
+        for dim in [64, 128, 256] {
+            problems.extend([1, 4, 12, 200, 2048].map(|queries| problem_of(dim, queries, &causal)));
+        }
+    }
+    problems.extend([64, 128, 256].map(|dim| backward_of(problem_of(dim, 9, &causal))));
+    problems
 }
 
 #[test]
@@ -50,19 +66,24 @@ fn every_tile_and_feature_compiles_within_each_architectures_shared_memory() {
         "backward/accumulating-against",
     ];
     let cases = table().into_iter().filter(|entry| features.iter().any(|feature| entry.name.contains(feature)));
-    let problems: Vec<_> = cases.map(|entry| entry.case().problem().unwrap()).chain(tile_problems()).collect();
+    let features: Vec<_> = cases.map(|entry| entry.case().problem().unwrap()).collect();
     let folder = tempfile::tempdir().unwrap();
-    // Between them, sm_89 and sm_90 have both sides of every `#if`, and the least and the most shared memory.
-    let whole = |architecture| [89, 90].contains(&architecture) || is_exhaustive();
     if !is_exhaustive() {
-        skip("for sm_80 and sm_120 only heads of 128 are compiled; the rest need TILEFOLD_EXHAUSTIVE=1");
+        skip("of `mma`, sm_80, sm_90 and sm_120 compile only heads of 128; the rest need TILEFOLD_EXHAUSTIVE=1");
     }
-    [(80, 163), (89, 99), (90, 227), (120, 99)].into_par_iter().for_each(|(architecture, kib)| {
-        let gpu = Gpu::typical(architecture);
-        problems.iter().for_each(|problem| assert!(gpu.shared_bytes_of(problem).unwrap() <= kib << 10));
-        for problem in problems.iter().filter(|problem| whole(architecture) || problem.shape().head_dim == 128) {
-            let files = Compiler::in_directory(folder.path()).precompile(&gpu, problem).unwrap();
-            assert!(!files.is_empty() && files.iter().all(|file| fs::read(file).unwrap().starts_with(b"\x7fELF")));
+    // Each family is compiled whole once. Heads of 128 reach every kernel file, and both sides of every `#if`.
+    let (mma, hopper) = (Family::Mma, Family::Hopper);
+    let targets = [(90, hopper, 227), (80, mma, 163), (89, mma, 99), (90, mma, 227), (120, mma, 99)];
+    targets.into_par_iter().for_each(|(architecture, family, kib)| {
+        let (gpu, whole) = (Gpu::typical(architecture), architecture == 89 || family == hopper || is_exhaustive());
+        for problem in features.iter().chain(&tile_problems(family)) {
+            let options = Options { kernels: Some(family), ..*problem.options() };
+            let problem = Problem::new(problem.operation(), problem.layouts().clone(), &options).unwrap();
+            assert!(gpu.shared_bytes_of(&problem).unwrap() <= kib << 10);
+            if whole || problem.shape().head_dim == 128 {
+                let files = Compiler::in_directory(folder.path()).precompile(&gpu, &problem).unwrap();
+                assert!(!files.is_empty() && files.iter().all(|file| fs::read(file).unwrap().starts_with(b"\x7fELF")));
+            }
         }
     });
 }

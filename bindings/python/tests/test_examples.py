@@ -10,7 +10,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "../../docs/python.md"])
+@pytest.mark.parametrize("page", ["README.md", "../../README.md", "../../docs/python.md", "../../docs/migrating.md"])
 def test_snippets_run(page):
     snippets, names = re.findall(r"^```python\n(.*?)^```", (PACKAGE / page).read_text(), re.MULTILINE | re.DOTALL), {}
     for snippet in snippets:

@@ -149,7 +149,8 @@ def attention(
         offsets: This call's first (query, key, head) in a larger one, for masks, ALiBi and dropout.
         f32_output: Whether `out` is float32.
         num_splits: Into how many parts to split each sequence's keys. 0 lets the planner pick.
-        kernels: A kernel family to force. "core" and "matrix" run on wgpu, whatever the tensors' device.
+        kernels: A kernel family to force: "mma" or "hopper" on CUDA, or "core" or "matrix", which run on wgpu whatever
+            the tensors' device.
         tile: A tile shape to force, for tuning.
         return_lse: Whether to return `lse` too.
 
