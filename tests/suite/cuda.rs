@@ -7,7 +7,9 @@ use rayon::prelude::*;
 use sha2::{Digest, Sha256};
 use tilefold::cuda::cudarc::driver::{CudaContext, DevicePtr, result};
 use tilefold::cuda::{Compiler, DeviceMemory, Gpu};
-use tilefold::{Backend, CudaBackend, DType, Family, Layout, Operation, Options, Problem, Role, Stage, Tensors, f16};
+use tilefold::{
+    Backend, CudaBackend, DType, Family, Layout, Operation, Options, Problem, Role, Shape, Stage, Tensors, f16,
+};
 use tilefold_conformance::{Batch, Case, Storage, table};
 
 use crate::sampling::is_exhaustive;
@@ -69,9 +71,10 @@ fn every_tile_and_feature_compiles_within_each_architectures_shared_memory() {
     let features: Vec<_> = cases.map(|entry| entry.case().problem().unwrap()).collect();
     let folder = tempfile::tempdir().unwrap();
     if !is_exhaustive() {
-        skip("of `mma`, sm_80, sm_90 and sm_120 compile only heads of 128; the rest need TILEFOLD_EXHAUSTIVE=1");
+        skip("of `mma`, sm_80, sm_90 and sm_120 compile each kernel file once; the rest needs TILEFOLD_EXHAUSTIVE=1");
     }
-    // Each family is compiled whole once. Heads of 128 reach every kernel file, and both sides of every `#if`.
+    // Each family is compiled whole once. Elsewhere these reach every kernel file, and both sides of every `#if`.
+    let is_typical = |shape: &Shape| shape.head_dim == 128 && [1, 9, 2048].contains(&shape.queries);
     let (mma, hopper) = (Family::Mma, Family::Hopper);
     let targets = [(90, hopper, 227), (80, mma, 163), (89, mma, 99), (90, mma, 227), (120, mma, 99)];
     targets.into_par_iter().for_each(|(architecture, family, kib)| {
@@ -80,7 +83,7 @@ fn every_tile_and_feature_compiles_within_each_architectures_shared_memory() {
             let options = Options { kernels: Some(family), ..*problem.options() };
             let problem = Problem::new(problem.operation(), problem.layouts().clone(), &options).unwrap();
             assert!(gpu.shared_bytes_of(&problem).unwrap() <= kib << 10);
-            if whole || problem.shape().head_dim == 128 {
+            if whole || is_typical(problem.shape()) {
                 let files = Compiler::in_directory(folder.path()).precompile(&gpu, &problem).unwrap();
                 assert!(!files.is_empty() && files.iter().all(|file| fs::read(file).unwrap().starts_with(b"\x7fELF")));
             }

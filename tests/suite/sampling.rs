@@ -1,10 +1,11 @@
 //! Which cases are worth their compile time on a software driver, where each kernel variant costs a second or more.
 //!
-//! A case is left out only if it needs a variant that no other case does, and that variant merely combines features
-//! which the cases that do run have in the same kernel. On an unrestricted device, cases in the table's usual shape, f16
-//! with heads of 64, run even so. For `matrix` on a restricted one, only the features that decide how memory is reached
+//! A case is left out only if it needs a variant that merely combines features which the cases that do run have in the
+//! same kernel. `matrix` still gets every variant that two cases share, and on an unrestricted device every case in the
+//! table's usual shape, f16 with heads of 64. On a restricted one, only its features that decide how memory is reached
 //! count. `TILEFOLD_EXHAUSTIVE=1` leaves nothing out.
 
+use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 
 use tilefold::portable::Profile;
@@ -72,18 +73,23 @@ pub fn sample(subject: &Subject, entries: Vec<Entry>) -> Vec<Entry> {
         entries.iter().map(|entry| needs(backend.profile(), subject, entry).unwrap_or_default()).collect();
     let mut users = HashMap::<&String, usize>::new();
     all.iter().flat_map(|needs| &needs.shaders).for_each(|shader| *users.entry(shader).or_default() += 1);
+    let sharers = |needs: &Needs| needs.shaders.iter().map(|shader| users[shader]).min().unwrap_or(usize::MAX);
     let is_due = |needs: &Needs| {
-        needs.is_usual && subject.label.is_empty() || needs.shaders.iter().all(|shader| users[shader] > 1)
+        needs.is_usual && subject.label.is_empty() || subject.family == Family::Matrix && sharers(needs) > 1
     };
-    let mut covered: HashSet<_> = all.iter().filter(|needs| is_due(needs)).flat_map(|needs| &needs.features).collect();
-    // A feature is left to the case that brings it with the fewest shaders.
-    let mut cheapest: Vec<_> = entries.into_iter().zip(&all).collect();
-    cheapest.sort_by_key(|(_, needs)| needs.shaders.len());
+    // A feature is left to the case that brings it with the fewest shaders, and among those with the most useful.
+    let mut ranked: Vec<_> = all.iter().collect();
+    ranked.sort_by_key(|needs| (!is_due(needs), needs.shaders.len(), Reverse(sharers(needs))));
+    let (mut covered, mut compiled) = (HashSet::<&String>::new(), HashSet::new());
+    for needs in ranked {
+        if is_due(needs) || needs.features.iter().any(|feature| !covered.contains(feature)) {
+            covered.extend(&needs.features);
+            compiled.extend(&needs.shaders);
+        }
+    }
     let (mut kept, mut skipped) = (Vec::new(), Vec::new());
-    for (entry, needs) in cheapest {
-        let known = covered.len();
-        covered.extend(&needs.features);
-        if is_due(needs) || covered.len() > known {
+    for (entry, needs) in entries.into_iter().zip(&all) {
+        if needs.shaders.iter().all(|shader| compiled.contains(shader)) {
             kept.push(entry);
         } else {
             skipped.push(entry.name.split(' ').next().unwrap().to_owned());
