@@ -1,12 +1,16 @@
 //! `tilefold bench`. docs/benchmarks.md gives the method.
 
 use std::io::Write;
+use std::sync::{Mutex, mpsc};
 
 use anyhow::{Result, anyhow, ensure};
 use clap::Args;
 use rayon::prelude::*;
 use serde::Serialize;
-use tilefold::{Addressing, DType, Device, HostTensor, Options, Plan, Role, Stage, Tensor, Tensors, Tile, cuda, wgpu};
+use tilefold::{
+    Addressing, DType, Device, Family, HostTensor, Options, Plan, Problem, Role, Stage, Tensor, Tensors, Tile, cuda,
+    wgpu,
+};
 use tilefold_conformance::{Failure, sampled_error, sampled_gradient_error};
 
 use crate::devices::{BackendName, Selection, is_software};
@@ -23,12 +27,15 @@ const SOFTWARE_FLOPS: f64 = 5e9;
 pub struct Arguments {
     #[command(flatten)]
     workloads: Workloads,
-    /// The inputs' dtype [default: bf16 on CUDA, else f16]
+    /// The inputs' dtype, where a workload names none [default: bf16 on CUDA, else f16]
     #[arg(long)]
     dtype: Option<Precision>,
     /// Print one JSON object a line instead of a table
     #[arg(long)]
     json: bool,
+    /// For long lists: compile, make inputs and check results on all cores, and time neither the preparation nor the host
+    #[arg(long)]
+    quick: bool,
     /// Time batch-invariant mode
     #[arg(long)]
     batch_invariant: bool,
@@ -55,49 +62,51 @@ struct Row<'a> {
     kernel: String,
     dtype: String,
     /// Checking the lengths and dividing the work, which a model does once for all layers.
-    prepare_us: f64,
-    host_us: f64,
+    prepare_us: Option<f64>,
+    host_us: Option<f64>,
     workspace_bytes: u64,
 }
 
 pub fn main(selection: &Selection, arguments: &Arguments, out: &mut impl Write) -> Result<()> {
-    let workloads = arguments.workloads.load()?;
+    let mut workloads = arguments.workloads.load()?;
     let device = if arguments.default_limits { plain_device()? } else { best_device(selection)? };
     let dtype = arguments.dtype.map_or(if device.as_cuda().is_some() { DType::Bf16 } else { DType::F16 }, DType::from);
+    if is_software(&device) && selection.backend == BackendName::Auto {
+        for slow in workloads.extract_if(.., |workload| workload.flops() > SOFTWARE_FLOPS) {
+            eprintln!("{}: skipped, since it would take minutes on a CPU; name a --backend to run it", slow.name);
+        }
+    }
+    let width = workloads.iter().map(|workload| workload.name.len()).fold(22, usize::max);
     if !arguments.json {
         writeln!(
             out,
-            "{device}, {dtype}\n{:22}{:>11}{:>9}{:>8}{:>9}{:>10}{:>9}  kernel",
-            "workload", "µs", "TFLOP/s", "GB/s", "error", "prepare", "host µs"
+            "{device}\n{:width$}{:>6}{:>11}{:>9}{:>8}{:>9}{:>10}{:>9}  kernel",
+            "workload", "dtype", "µs", "TFLOP/s", "GB/s", "error", "prepare", "host µs"
         )?;
     }
-    let (bar, mut failures) = (crate::progress(workloads.len()), 0);
-    for workload in bar.wrap_iter(workloads.iter()) {
-        bar.set_message(workload.name.clone());
-        if is_software(&device) && selection.backend == BackendName::Auto && workload.flops() > SOFTWARE_FLOPS {
-            bar.suspend(|| {
-                eprintln!(
-                    "{}: skipped, since it would take minutes on a CPU; name a --backend to run it",
-                    workload.name
-                )
-            });
-            continue;
-        }
-        let options = Options {
-            kernels: selection.kernels,
-            batch_invariant: arguments.batch_invariant,
-            splits: arguments.splits,
-            deterministic: arguments.deterministic,
-            ..workload.options()
-        };
-        for row in measure(&device, workload, dtype, options, &arguments.tile).unwrap_or_else(|error| vec![Err(error)])
-        {
-            failures += usize::from(row.is_err());
-            bar.suspend(|| print(workload, row, arguments.json, out))?;
-        }
+    let bench = Bench { device, dtype, kernels: selection.kernels, arguments, turn: Mutex::new(()) };
+    if arguments.quick {
+        bench.compile(&workloads);
     }
-    ensure!(failures == 0, "{failures} measurements failed");
-    Ok(())
+    let (bar, mut failures) = (crate::progress(workloads.len()), 0);
+    let queue = Mutex::new(workloads.iter());
+    let next = || queue.lock().ok()?.next().inspect(|workload| bar.set_message(workload.name.clone()));
+    std::thread::scope(|scope| {
+        let (sender, measured) = mpsc::channel();
+        // Not rayon's threads: one of those could take up another workload while it holds the turn.
+        for sender in std::iter::repeat_n(sender, if arguments.quick { rayon::current_num_threads() } else { 1 }) {
+            let rows = |workload| (workload, bench.measure(workload).unwrap_or_else(|error| vec![Err(error)]));
+            scope.spawn(move || std::iter::from_fn(next).map(rows).all(|rows| sender.send(rows).is_ok()));
+        }
+        for (workload, rows) in bar.wrap_iter(measured.into_iter()) {
+            for row in rows {
+                failures += usize::from(row.is_err());
+                bar.suspend(|| print(workload, row, arguments.json, width, out))?;
+            }
+        }
+        ensure!(failures == 0, "{failures} measurements failed");
+        Ok(())
+    })
 }
 
 fn best_device(selection: &Selection) -> Result<Device> {
@@ -119,7 +128,7 @@ fn plain_device() -> Result<Device> {
     Ok(tilefold::WgpuBackend::new(&adapter, &device, &queue)?.into())
 }
 
-fn print(workload: &Workload, row: Result<Row>, json: bool, out: &mut impl Write) -> Result<()> {
+fn print(workload: &Workload, row: Result<Row>, json: bool, width: usize, out: &mut impl Write) -> Result<()> {
     match row {
         Ok(row) if json => writeln!(out, "{}", serde_json::to_string(&row)?),
         Err(why) if json => writeln!(
@@ -127,12 +136,13 @@ fn print(workload: &Workload, row: Result<Row>, json: bool, out: &mut impl Write
             "{}",
             serde_json::json!({"workload": workload.name, "peer": "tilefold", "failed": format!("{why:#}")})
         ),
-        Err(why) => writeln!(out, "{:22} failed: {why:#}", workload.name),
-        Ok(Row { us, error, kernel, prepare_us, host_us, .. }) => {
+        Err(why) => writeln!(out, "{:width$} failed: {why:#}", workload.name),
+        Ok(Row { us, error, kernel, dtype, prepare_us, host_us, .. }) => {
             let (rate, flow) = (workload.flops() / us / 1e6, workload.bytes() / us / 1e3);
+            let [prepare, host] = [prepare_us, host_us].map(|us| us.map_or(String::new(), |us| format!("{us:.1}")));
             writeln!(
                 out,
-                "{:22}{us:11.1}{rate:9.1}{flow:8.0}{error:9.1e}{prepare_us:10.1}{host_us:9.1}  {kernel}",
+                "{:width$}{dtype:>6}{us:11.1}{rate:9.1}{flow:8.0}{error:9.1e}{prepare:>10}{host:>9}  {kernel}",
                 workload.name
             )
         }
@@ -140,55 +150,97 @@ fn print(workload: &Workload, row: Result<Row>, json: bool, out: &mut impl Write
     Ok(())
 }
 
-/// One row for each tile, or for the planner's.
-fn measure<'a>(
-    device: &Device,
-    workload: &'a Workload,
+struct Bench<'a> {
+    device: Device,
     dtype: DType,
-    options: Options,
-    tiles: &[Tile],
-) -> Result<Vec<Result<Row<'a>>>> {
-    let host = workload.inputs(dtype)?;
-    let problems = passes::problems(&host, &options)?;
-    let plan = |tile: Option<Tile>| passes::plans(device, &passes::tuned(problems.clone(), tile)?);
-    let plans: Vec<_> =
-        if tiles.is_empty() { vec![Ok(plan(None)?)] } else { tiles.par_iter().map(|&tile| plan(Some(tile))).collect() };
-    let copies =
-        if is_software(device) { 1 } else { ((COLD_BYTES / workload.bytes()).ceil() as usize).min(MOST_COPIES) };
-    let inputs = (0..copies).map(|_| device.upload_all(&host)).collect::<Result<Vec<_>, _>>()?;
-    Ok(plans.into_iter().map(|plan| time(workload, &plan?, &host, &inputs)).collect())
+    kernels: Option<Family>,
+    arguments: &'a Arguments,
+    /// Held for every use of the device, so that nothing runs beside a timing.
+    turn: Mutex<()>,
 }
 
-fn time<'a>(
-    workload: &'a Workload,
-    plans: &[Plan],
-    host: &Tensors<HostTensor>,
-    inputs: &[Tensors<Tensor>],
-) -> Result<Row<'a>> {
-    let (first, last, results) = (&plans[0], &plans[plans.len() - 1], passes::results(plans, host)?);
-    let calls: Vec<_> = inputs.iter().flat_map(|copy| passes::calls(plans, copy, &results)).collect();
-    calls[..plans.len()].iter().try_for_each(|(plan, tensors)| plan.run(Stage::Prepare, tensors))?;
-    let timing = first.device().time(Stage::Compute, &calls)?;
-    let error = check(plans, host, passes::read(&results)?).map_err(|why| anyhow!("{why} [{}]", last.choice()))?;
-    let preparations = [&calls[..plans.len()]; 8].concat();
-    let prepares = first.problem().shape().addressing != Addressing::Dense;
-    let prepare = if prepares { first.device().time(Stage::Prepare, &preparations)?.device / 8.0 } else { 0.0 };
-    let micros = |seconds: f64| (seconds * 1e8).round() / 100.0;
-    Ok(Row {
-        workload: &workload.name,
-        peer: "tilefold",
-        us: micros(timing.device / inputs.len() as f64),
-        error,
-        kernel: last.choice().to_string(),
-        dtype: last.problem().dtype().to_string(),
-        prepare_us: micros(prepare),
-        host_us: micros(timing.host / inputs.len() as f64),
-        workspace_bytes: last.choice().workspace_bytes,
-    })
+impl Bench<'_> {
+    fn problems(&self, workload: &Workload) -> Result<(Tensors<HostTensor>, Vec<Problem>)> {
+        let Arguments { batch_invariant, splits, deterministic, .. } = *self.arguments;
+        let options = Options { kernels: self.kernels, batch_invariant, splits, deterministic, ..workload.options() };
+        let host = workload.inputs(workload.dtype.map_or(self.dtype, DType::from))?;
+        let problems = passes::problems(&host, &options)?;
+        Ok((host, problems))
+    }
+
+    /// The device keeps the kernels. What fails here fails again in `measure`, which reports it.
+    fn compile(&self, workloads: &[Workload]) {
+        let problems = workloads.iter().filter_map(|workload| Some(self.problems(workload).ok()?.1));
+        problems.flatten().par_bridge().for_each(|problem| drop(self.device.plan(&problem)));
+    }
+
+    /// One row for each tile, or for the planner's.
+    fn measure<'a>(&self, workload: &'a Workload) -> Result<Vec<Result<Row<'a>>>> {
+        let (host, problems) = self.problems(workload)?;
+        let checked = |timed: Result<(Row<'a>, _)>| {
+            let (row, results) = timed?;
+            let error = check(&problems, &host, results).map_err(|why| anyhow!("{why} [{}]", row.kernel))?;
+            Ok(Row { error, ..row })
+        };
+        Ok(self.take_turn(workload, &problems, &host)?.into_iter().map(checked).collect())
+    }
+
+    fn take_turn<'a>(
+        &self,
+        workload: &'a Workload,
+        problems: &[Problem],
+        host: &Tensors<HostTensor>,
+    ) -> Result<Vec<Result<Unchecked<'a>>>> {
+        let _turn = self.turn.lock();
+        let (device, tiles) = (&self.device, &self.arguments.tile);
+        let plan = |tile: Option<Tile>| passes::plans(device, &passes::tuned(problems.to_vec(), tile)?);
+        let plans: Vec<_> = if tiles.is_empty() {
+            vec![Ok(plan(None)?)]
+        } else {
+            tiles.par_iter().map(|&tile| plan(Some(tile))).collect()
+        };
+        let copies =
+            if is_software(device) { 1 } else { ((COLD_BYTES / workload.bytes()).ceil() as usize).min(MOST_COPIES) };
+        let inputs = (0..copies).map(|_| device.upload_all(host)).collect::<Result<Vec<_>, _>>()?;
+        Ok(plans.into_iter().map(|plan| self.time(workload, &plan?, host, &inputs)).collect())
+    }
+
+    fn time<'a>(
+        &self,
+        workload: &'a Workload,
+        plans: &[Plan],
+        host: &Tensors<HostTensor>,
+        inputs: &[Tensors<Tensor>],
+    ) -> Result<Unchecked<'a>> {
+        let (first, last, results) = (&plans[0], &plans[plans.len() - 1], passes::results(plans, host)?);
+        let calls: Vec<_> = inputs.iter().flat_map(|copy| passes::calls(plans, copy, &results)).collect();
+        calls[..plans.len()].iter().try_for_each(|(plan, tensors)| plan.run(Stage::Prepare, tensors))?;
+        let timing = self.device.time(Stage::Compute, &calls)?;
+        let found = passes::read(&results)?;
+        let (thorough, preparations) = (!self.arguments.quick, [&calls[..plans.len()]; 8].concat());
+        let prepares = thorough && first.problem().shape().addressing != Addressing::Dense;
+        let prepare = if prepares { self.device.time(Stage::Prepare, &preparations)?.device / 8.0 } else { 0.0 };
+        let micros = |seconds: f64| (seconds * 1e8).round() / 100.0;
+        let row = Row {
+            workload: &workload.name,
+            peer: "tilefold",
+            us: micros(timing.device / inputs.len() as f64),
+            error: f64::NAN,
+            kernel: last.choice().to_string(),
+            dtype: last.problem().dtype().to_string(),
+            prepare_us: thorough.then(|| micros(prepare)),
+            host_us: thorough.then(|| micros(timing.host / inputs.len() as f64)),
+            workspace_bytes: last.choice().workspace_bytes,
+        };
+        Ok((row, found))
+    }
 }
 
-fn check(plans: &[Plan], host: &Tensors<HostTensor>, mut results: Tensors<HostTensor>) -> Result<f64, Failure> {
-    let error = sampled_error(plans[0].problem(), host, results.require(Role::Out)?)?;
+/// A row without its error, and the results that it comes from.
+type Unchecked<'a> = (Row<'a>, Tensors<HostTensor>);
+
+fn check(problems: &[Problem], host: &Tensors<HostTensor>, mut results: Tensors<HostTensor>) -> Result<f64, Failure> {
+    let error = sampled_error(&problems[0], host, results.require(Role::Out)?)?;
     results.extend(host.iter().map(|(role, tensor)| (role, tensor.clone())));
-    plans.get(1).map_or(Ok(error), |backward| Ok(error.max(sampled_gradient_error(backward.problem(), &results)?)))
+    problems.get(1).map_or(Ok(error), |backward| Ok(error.max(sampled_gradient_error(backward, &results)?)))
 }

@@ -5,8 +5,10 @@ mod check;
 mod demo;
 mod devices;
 mod info;
+mod models;
 mod passes;
 mod precompile;
+mod random;
 mod run;
 mod workload;
 
@@ -35,6 +37,8 @@ enum Command {
     Run(run::Arguments),
     /// Time workloads, and check every timed result
     Bench(bench::Arguments),
+    /// Print random workloads with the shapes of published models, as a file for `bench`
+    Workloads(random::Arguments),
     /// Fill the CUDA kernel cache; this needs NVRTC but no GPU
     Precompile(precompile::Arguments),
 }
@@ -48,6 +52,7 @@ fn main() -> ExitCode {
         Some(Command::Check(arguments)) => check::main(&selection, &arguments, out),
         Some(Command::Run(arguments)) => run::main(&selection, &arguments, out),
         Some(Command::Bench(arguments)) => bench::main(&selection, &arguments, out),
+        Some(Command::Workloads(arguments)) => random::main(&arguments, out),
         Some(Command::Precompile(arguments)) => precompile::main(&selection, &arguments, out),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };

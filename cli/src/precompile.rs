@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use rayon::prelude::*;
 use tilefold::cuda::{Compiler, Gpu};
-use tilefold::{Options, Tile};
+use tilefold::{Options, Problem, Tile};
 
 use crate::devices::{BackendName, Selection};
 use crate::passes;
@@ -21,7 +21,7 @@ pub struct Arguments {
     arch: Vec<u32>,
     #[command(flatten)]
     workloads: Workloads,
-    /// The dtypes to compile for
+    /// The dtypes to compile for, where a workload names none
     #[arg(long, value_delimiter = ',', default_value = "f16,bf16")]
     dtype: Vec<Precision>,
     /// The cache to fill [default: TILEFOLD_CACHE_DIR, or the user's cache folder]
@@ -41,22 +41,23 @@ pub fn main(selection: &Selection, arguments: &Arguments, out: &mut impl Write) 
     Compiler::require_nvrtc()?;
     let compiler = arguments.cache.as_ref().map_or_else(Compiler::default, Compiler::in_directory);
     let workloads = arguments.workloads.load()?;
-    let (bar, mut files) = (crate::progress(workloads.len() * arguments.dtype.len()), BTreeSet::new());
-    for (workload, &dtype) in
-        bar.wrap_iter(workloads.iter().flat_map(|workload| arguments.dtype.iter().map(move |dtype| (workload, dtype))))
-    {
-        bar.set_message(workload.name.clone());
+    let mut jobs = Vec::new();
+    for workload in &workloads {
         let options = Options { kernels: selection.kernels, ..workload.options() };
-        let problems = passes::tuned(passes::problems(&workload.inputs(dtype.into())?, &options)?, arguments.tile)?;
-        let pairs = arguments
-            .arch
-            .par_iter()
-            .flat_map_iter(|&architecture| problems.iter().map(move |problem| (architecture, problem)));
-        let compiled = pairs
-            .map(|(architecture, problem)| compiler.precompile(&Gpu::typical(architecture), problem))
-            .collect::<Result<Vec<_>, _>>();
-        files.extend(compiled.with_context(|| format!("workload {:?}", workload.name))?.into_iter().flatten());
+        for &dtype in workload.dtype.as_ref().map_or(&arguments.dtype[..], std::slice::from_ref) {
+            let problems = passes::tuned(passes::problems(&workload.inputs(dtype.into())?, &options)?, arguments.tile)?;
+            for problem in problems {
+                jobs.extend(arguments.arch.iter().map(|&arch| (&workload.name, Gpu::typical(arch), problem.clone())));
+            }
+        }
     }
+    let bar = crate::progress(jobs.len());
+    let compile = |(name, gpu, problem): (&String, Gpu, Problem)| {
+        bar.set_message(name.clone());
+        compiler.precompile(&gpu, &problem).inspect(|_| bar.inc(1)).with_context(|| format!("workload {name:?}"))
+    };
+    let files = jobs.into_par_iter().map(compile).collect::<Result<Vec<_>>>()?;
+    let files = BTreeSet::from_iter(files.concat());
     drop(bar);
     let folder = compiler.directory().unwrap_or("".as_ref()).display();
     Ok(writeln!(out, "{} kernels are in {folder}", files.len())?)

@@ -11,7 +11,8 @@ use tilefold_conformance::{Batch, Storage, normal};
 /// The most memory that one copy of a workload's inputs may take.
 const MOST_BYTES: u64 = 16 << 30;
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
 pub enum Precision {
     F16,
     Bf16,
@@ -42,6 +43,8 @@ pub struct Workload {
     pub name: String,
     #[serde(default)]
     group: String,
+    /// It overrides the command's.
+    pub dtype: Option<Precision>,
     heads: u32,
     kv_heads: u32,
     head_dim: u32,

@@ -1,5 +1,6 @@
 //! The command, run as users run it.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
@@ -151,6 +152,40 @@ fn bench_prints_a_line_of_json_for_each_workload() {
     let row: serde_json::Value = serde_json::from_str(&line).unwrap();
     assert!(row["workload"] == "tiny" && row["us"].as_f64().unwrap() > 0.0, "{row}");
     fails(&mut tilefold(&["bench", "--only", "no-such-workload"]), 1, "no-such-workload");
+}
+
+#[test]
+fn random_workloads_follow_their_seed_and_cover_the_range() {
+    let draw = |seed: &str| succeeds(&mut tilefold(&["workloads", "--random", "400", "--seed", seed]));
+    let text = draw("1");
+    assert!(text == draw("1") && text != draw("2"));
+    let rows: Vec<serde_json::Value> = serde_json::from_str(&text).unwrap();
+    let distinct = |field: &str| BTreeSet::from_iter(rows.iter().map(|row| row[field].to_string())).len();
+    assert_eq!(["name", "dtype", "group", "backward", "causal"].map(distinct), [400, 2, 6, 2, 2]);
+    assert!(distinct("head_dim") >= 8 && distinct("window_left") >= 5);
+    let runs = |row: &serde_json::Value| serde_json::from_value::<Vec<[u64; 3]>>(row["seqs"].clone()).unwrap();
+    let ends = |values: Vec<u64>| [values.iter().min(), values.iter().max()].map(|end| *end.unwrap());
+    assert_eq!(ends(rows.iter().flat_map(runs).map(|run| run[2]).collect()), [1, 131_072]);
+    assert_eq!(ends(rows.iter().map(|row| runs(row).iter().map(|run| run[0]).sum()).collect()), [1, 512]);
+    assert_eq!(ends(rows.iter().filter_map(|row| row["page_size"].as_u64()).collect()), [1, 256]);
+}
+
+#[test]
+fn a_quick_bench_checks_every_workload_in_its_own_dtype() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("workloads.json");
+    let rows = (1..=5).map(|n| {
+        let dtype = ["f16", "bf16"][n % 2];
+        serde_json::json!({"name": format!("{n} {dtype}"), "dtype": dtype, "heads": 2, "kv_heads": 1, "head_dim": 8,
+            "backward": n == 3, "seqs": [[2, n, 9]]})
+    });
+    fs::write(&file, serde_json::Value::from_iter(rows).to_string()).unwrap();
+    let lines = succeeds(tilefold(&["bench", "--backend", "reference", "--quick", "--json", "--workloads"]).arg(&file));
+    for row in lines.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap()) {
+        assert_eq!(row["workload"].as_str().unwrap().split(' ').nth(1), row["dtype"].as_str());
+        assert!(row["error"].as_f64().unwrap() > 0.0 && row["host_us"].is_null(), "{row}");
+    }
+    assert_eq!(lines.lines().count(), 5);
 }
 
 #[test]
