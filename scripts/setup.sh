@@ -28,7 +28,10 @@ build_workspace() { cargo build --locked --workspace --all-targets; }
 
 can_build_for_cuda() { command -v nvcc >/dev/null && [ -e /dev/nvidiactl ]; }
 
-export -f as_root apt_install need_programs build_workspace can_build_for_cuda
+# snippets LANGUAGE PAGE prints the page's code in that language.
+snippets() { sed -n "/^\`\`\`$1\b/,/^\`\`\`\$/{/^\`\`\`/!p;}" "$2"; }
+
+export -f snippets as_root apt_install need_programs build_workspace can_build_for_cuda
 
 any_exists() {
     local file
