@@ -1,7 +1,8 @@
 # shellcheck shell=bash
-# What all the parts of scripts/test share. It is sourced from the repository root, and exports its functions.
+# What all the parts of scripts/test share. It is sourced from the repository root, and exports what it defines.
 tools="$PWD/target/tools"
 conda=$(command -v micromamba || command -v mamba || command -v conda || true)
+export tools conda
 mkdir -p "$tools"
 
 as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }
@@ -27,7 +28,10 @@ build_workspace() { cargo build --locked --workspace --all-targets; }
 
 can_build_for_cuda() { command -v nvcc >/dev/null && [ -e /dev/nvidiactl ]; }
 
-export -f as_root apt_install need_programs build_workspace can_build_for_cuda
+# snippets LANGUAGE PAGE prints the page's code in that language.
+snippets() { sed -n "/^\`\`\`$1\b/,/^\`\`\`\$/{/^\`\`\`/!p;}" "$2"; }
+
+export -f snippets as_root apt_install need_programs build_workspace can_build_for_cuda
 
 any_exists() {
     local file
