@@ -8,8 +8,7 @@ use clap::Args;
 use rayon::prelude::*;
 use serde::Serialize;
 use tilefold::{
-    Addressing, DType, Device, Family, HostTensor, Options, Plan, Problem, Role, Stage, Tensor, Tensors, Tile, cuda,
-    wgpu,
+    DType, Device, Family, HostTensor, Options, Plan, Problem, Role, Stage, Tensor, Tensors, Tile, cuda, wgpu,
 };
 use tilefold_conformance::{Failure, sampled_error, sampled_gradient_error};
 
@@ -218,7 +217,7 @@ impl Bench<'_> {
         let timing = self.device.time(Stage::Compute, &calls)?;
         let found = passes::read(&results)?;
         let (thorough, preparations) = (!self.arguments.quick, [&calls[..plans.len()]; 8].concat());
-        let prepares = thorough && first.problem().shape().addressing != Addressing::Dense;
+        let prepares = thorough && first.choice().preparations > 0;
         let prepare = if prepares { self.device.time(Stage::Prepare, &preparations)?.device / 8.0 } else { 0.0 };
         let micros = |seconds: f64| (seconds * 1e8).round() / 100.0;
         let row = Row {

@@ -10,6 +10,7 @@ mod passes;
 mod precompile;
 mod random;
 mod run;
+mod shaping;
 mod workload;
 
 use std::io::ErrorKind;

@@ -39,10 +39,10 @@ pub enum Stage {
     /// Everything.
     #[default]
     All,
-    /// Only checking the lengths and page tables, and dividing the work, on the device. The result stays in the
-    /// workspace, so a model does this once a step for all its layers.
+    /// Only checking the lengths and page tables, reading a boolean mask, and dividing the work, on the device. The
+    /// result stays in the workspace, so a model does this once a step for all its layers.
     Prepare,
-    /// Only the arithmetic, on the lengths and pages that this plan last prepared in the same workspace.
+    /// Only the arithmetic, on the lengths, pages and mask that this plan last prepared in the same workspace.
     Compute,
 }
 
@@ -56,13 +56,16 @@ pub struct Choice {
     pub tile: Option<Tile>,
     /// Kernel launches in the compute stage.
     pub launches: usize,
+    /// Kernel launches in the prepare stage.
+    pub preparations: usize,
     /// Scratch memory that a call needs.
     pub workspace_bytes: u64,
 }
 
 impl Choice {
     /// The CPU reference, which launches nothing.
-    pub const REFERENCE: Choice = Choice { family: Family::Reference, tile: None, launches: 0, workspace_bytes: 0 };
+    pub const REFERENCE: Choice =
+        Choice { family: Family::Reference, tile: None, launches: 0, preparations: 0, workspace_bytes: 0 };
 
     /// Refuses a workspace of `bytes` bytes, or none, if the plan needs more.
     pub fn check_workspace(&self, bytes: Option<u64>) -> Result<()> {

@@ -168,6 +168,7 @@ impl<'a> Builder<'a> {
             family: self.target.family,
             tile: tiled.map(|launch| launch.variant.tile),
             launches: self.compute.len(),
+            preparations: self.prepare.len(),
             workspace_bytes: self.workspace_bytes,
         };
         Program { prepare: self.prepare.len(), launches: [self.prepare, self.compute].concat(), choice }

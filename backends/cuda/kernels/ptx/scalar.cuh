@@ -46,6 +46,13 @@ DEVICE float widen(u16 bits, bool bf16) {
   return bf16 ? __uint_as_float(u32(bits) << 16) : value;
 }
 
+// Two e4m3 as two f16. Needs sm_89.
+DEVICE u32 widen_e4m3(u16 pair) {
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return halves;
+}
+
 // Each hexadecimal digit of `selector` picks one of the eight bytes, or with 8 added, that byte's top bit eight times.
 DEVICE u32 permute_bytes(u32 a, u32 b, u32 selector) {
   asm("prmt.b32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(selector));

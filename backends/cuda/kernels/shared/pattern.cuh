@@ -66,6 +66,7 @@ struct Tiles {
 
   // A key, some tiles further back.
   DEVICE int back(int key, int steps = 1) const {
+    if (!SPARSE) return key - steps * KEYS;
     UNROLL for (int step = 0; step < steps; step++) key -= KEYS * gap(key / KEYS);
     return key;
   }

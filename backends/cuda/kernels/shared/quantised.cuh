@@ -12,10 +12,15 @@ DEVICE u32 widen_bytes(u32 word, bool odd) {
     const u32 low = odd ? word >> 8 : word;
     return fma_pairs((low & 0x00800080) | BASE, MINUS_ONE, (low & 0x007f007f) | BASE);
   }
+#if __CUDA_ARCH__ >= 890
+  const u32 halves = widen_e4m3(permute_bytes(word, 0, 0x3120) >> 16 * odd);
+  return BF16 ? permute_bytes(__float_as_uint(widen(halves, false)), __float_as_uint(widen(halves >> 16, false)), 0x7632) : halves;
+#else
   // The exponent and the mantissa, times what makes up for the other bias. Where they are all ones, a carry adds NaN.
   const u32 high = odd ? word : word << 8, magnitudes = BF16 ? high >> 4 & 0x07f007f0 : high >> 1 & 0x3f803f80;
   const u32 nan = permute_bytes((word & 0x7f7f7f7f) + 0x01010101, 0, odd ? 0xbb99 : 0xaa88);
   return fma_pairs(magnitudes, (high & 0x80008000) | (BF16 ? 0x7b807b80 : 0x5c005c00), nan);
+#endif
 }
 
 // The nearest byte.

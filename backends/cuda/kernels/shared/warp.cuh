@@ -37,17 +37,17 @@ struct Warp {
   template <int N>
   DEVICE void score(Sums<N>& scores, int first_key) const {
     if constexpr (BIASED) {
-      Sums<N> bias;
-      auto read = [&](Format format) {
+      const int left = item->key_end - first_key - scores.column(0);
+      auto score_as = [&](Format format) {
         const View typed = {nullptr, 0, 0, 0, format};
-        UNROLL for (int r = 0; r < LANE_ROWS; r++) {
-          const char* own = row(r).in_scores(terms.bias, *item);
-          UNROLL for (int n = 0; n < bias.PER_ROW; n++) bias(r, n) = typed.load(own, min(first_key + bias.column(n), item->key_end - 1));
-        }
+        score(scores, first_key, [&](float s, int r, int n) {
+          const char* own = row(r).in_scores(terms.bias, *item) + (first_key + scores.column(0)) * (format == AS_F32 ? 4 : 2);
+          const int e = n / 2 * 8 + n % 2;
+          return with_bias(s, e < left ? typed.load(own, e) : 0.f, format);
+        });
       };
-      if (terms.bias.format == AS_F32) read(AS_F32);
-      else read(BF16 ? AS_BF16 : AS_F16);
-      score(scores, first_key, [&](float s, int r, int n) { return with_bias(s, bias(r, n), terms.bias.format); });
+      if (terms.bias.format == AS_F32) score_as(AS_F32);
+      else score_as(BF16 ? AS_BF16 : AS_F16);
     } else {
       score(scores, first_key, [](float s, int, int) { return s; });
     }

@@ -47,9 +47,10 @@ struct Stream {
   DEVICE Pages look_up(int first) const {
     Pages found;
     UNROLL for (int turn = 0; PAGE_SIZE && turn < Keys::TURNS; turn++) {
-      // All of a short run lies in one page.
-      const bool same = turn && PAGE_SIZE % WARP_KEYS == 0;
-      found.at[turn] = same ? found.at[0] : pages[key(first, turn) / max(PAGE_SIZE, 1)];
+      // An aligned run whose length divides a page's lies in one page.
+      constexpr int RUN = PAGE_SIZE % WARP_KEYS == 0 ? WARP_KEYS : PAGE_SIZE % 16 == 0 ? 16 : 1;
+      const bool same = turn * (KEY_COPIERS / 8) % RUN >= KEY_COPIERS / 8;
+      found.at[turn] = same ? found.at[turn - 1] : pages[key(first, turn) / max(PAGE_SIZE, 1)];
     }
     return found;
   }
