@@ -125,6 +125,9 @@ fn calls_longer_than_a_watchdog_period_are_cut_up() {
 fn mma_fits_the_shared_memory_of_consumer_gpus() {
     if subjects::of(Family::Mma).is_some() {
         let device = CudaBackend::new(0).unwrap().limit_shared_memory(99 << 10).into();
-        assert_passes(&Subject::all_of(device, "99 KiB")[0], &only(&["256", "255", "128", "160", "stored/"]));
+        assert_passes(
+            &Subject::all_of(device, "99 KiB")[0],
+            &only(&["256", "255", "128", "160", "stored/", "wide/", "latent"]),
+        );
     }
 }

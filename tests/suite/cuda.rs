@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 use tilefold::cuda::cudarc::driver::{CudaContext, DevicePtr, result};
 use tilefold::cuda::{Compiler, DeviceMemory, Gpu};
 use tilefold::{
-    Backend, CudaBackend, DType, Family, Layout, Operation, Options, Problem, Role, Shape, Stage, Tensors, f16,
+    Backend, CudaBackend, DType, Error, Family, Layout, Operation, Options, Problem, Role, Shape, Stage, Tensors, f16,
 };
 use tilefold_conformance::{Batch, Case, Storage, table};
 
@@ -31,11 +31,16 @@ fn backward_of(forward: Problem) -> Problem {
     Problem::new(Operation::Backward, layouts, forward.options()).unwrap()
 }
 
+fn forced(problem: &Problem, family: Family) -> Problem {
+    let options = Options { kernels: Some(family), ..*problem.options() };
+    Problem::new(problem.operation(), problem.layouts().clone(), &options).unwrap()
+}
+
 /// A problem for each entry of a family's tile table.
 fn tile_problems(family: Family) -> Vec<Problem> {
     let (causal, mut problems) = (Options::causal(), Vec::new());
     if family == Family::Hopper {
-        for dim in [64, 128, 192, 256] {
+        for dim in [64, 128, 192, 256, 512] {
             let tiles = Gpu::hopper_tiles(dim as u32);
             problems.extend(tiles.map(|tile| problem_of(dim, 2048, &Options { tile: Some(tile), ..causal })));
         }
@@ -66,6 +71,15 @@ fn every_tile_and_feature_compiles_within_each_architectures_shared_memory() {
         "a-shared-prefix",
         "backward/every-option-in-1",
         "backward/accumulating-against",
+        "bias/packed-with",
+        "bias/backward-packed",
+        "blocks-of-128-for-each-head-causal",
+        "a-tree-of-3-",
+        "backward-a-prefix-under",
+        "backward-taking-turns",
+        "8-bit/latent",
+        "i8-decode-in-f16",
+        "e4m3-decode-in-bf16",
     ];
     let cases = table().into_iter().filter(|entry| features.iter().any(|feature| entry.name.contains(feature)));
     let features: Vec<_> = cases.map(|entry| entry.case().problem().unwrap()).collect();
@@ -80,15 +94,49 @@ fn every_tile_and_feature_compiles_within_each_architectures_shared_memory() {
     targets.into_par_iter().for_each(|(architecture, family, kib)| {
         let (gpu, whole) = (Gpu::typical(architecture), architecture == 89 || family == hopper || is_exhaustive());
         for problem in features.iter().chain(&tile_problems(family)) {
-            let options = Options { kernels: Some(family), ..*problem.options() };
-            let problem = Problem::new(problem.operation(), problem.layouts().clone(), &options).unwrap();
-            assert!(gpu.shared_bytes_of(&problem).unwrap() <= kib << 10);
+            let problem = forced(problem, family);
+            match gpu.shared_bytes_of(&problem) {
+                Err(Error::Unsupported(_)) if family == hopper => continue,
+                bytes => assert!(bytes.unwrap() <= kib << 10),
+            }
             if whole || is_typical(problem.shape()) {
                 let files = Compiler::in_directory(folder.path()).precompile(&gpu, &problem).unwrap();
                 assert!(!files.is_empty() && files.iter().all(|file| fs::read(file).unwrap().starts_with(b"\x7fELF")));
             }
         }
     });
+}
+
+#[test]
+fn every_head_dimension_has_a_tile_on_every_architecture() {
+    let dims = [8, 72, 136, 256, 264, 392, 512];
+    let sizes = dims.into_iter().flat_map(|key| dims.map(|value| [key, value])).chain([[576, 512]]);
+    for (dims, queries) in sizes.flat_map(|dims| [1, 3, 12, 700].map(|queries| (dims, queries))) {
+        let rows = |dtype, tokens, heads, dim| Layout::contiguous(dtype, &[64, tokens, heads, dim]);
+        let q = Tensors::new().with(Role::Q, rows(DType::F16, queries, 8, dims[0]));
+        let with = |roles: [Role; 2], dtype| {
+            q.clone().with(roles[0], rows(dtype, 900, 2, dims[0])).with(roles[1], rows(dtype, 900, 2, dims[1]))
+        };
+        let cached = with([Role::KCache, Role::VCache], DType::E4m3)
+            .with(Role::CacheSeqlens, Layout::contiguous(DType::I32, &[64]));
+        let dense = with([Role::K, Role::V], DType::F16);
+        let biased = dense.clone().with(Role::Bias, Layout::contiguous(DType::F16, &[900]));
+        let mut problems = Vec::from(
+            [dense, biased, cached]
+                .map(|layouts| Problem::new(Operation::Forward, layouts, &Options::causal()).unwrap()),
+        );
+        problems.extend((dims[0] <= 512).then(|| backward_of(problems[1].clone())));
+        for (gpu, problem) in
+            [80, 89, 90].map(Gpu::typical).iter().flat_map(|gpu| problems.iter().map(move |problem| (gpu, problem)))
+        {
+            let tile = gpu.program(problem).unwrap().choice().tile;
+            assert!(gpu.shared_bytes_of(problem).unwrap() <= gpu.shared_bytes, "{:?} on {gpu:?}", problem.shape());
+            // The checks that a caller's own tile gets.
+            let own =
+                Problem::new(problem.operation(), problem.layouts().clone(), &Options { tile, ..*problem.options() });
+            gpu.program(&own.unwrap()).unwrap_or_else(|why| panic!("{:?} on {gpu:?}: {why}", problem.shape()));
+        }
+    }
 }
 
 #[test]

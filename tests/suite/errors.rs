@@ -46,15 +46,71 @@ fn a_bad_tensor_is_named_with_what_was_found_and_expected() {
         (dense().with(Sinks, Layout::contiguous(DType::F32, &[2])), "`sinks`: found shape [2], expected [H = 4]"),
         (dense().with(BlockTable, ints(&[2, 1])), "`block_table`: found a tensor, expected none"),
         (
-            Tensors::qkv(f16s(&[1, 1, 1, 264]), f16s(&[1, 1, 1, 264]), f16s(&[1, 1, 1, 8])),
-            "is 264, past the limit of 256",
+            Tensors::qkv(f16s(&[1, 1, 1, 584]), f16s(&[1, 1, 1, 584]), f16s(&[1, 1, 1, 8])),
+            "is 584, past the limit of 576",
         ),
+        (dense().with(V, f16s(&[2, 7, 2, 520])), "`v` is 520, past the limit of 512"),
         (dense().with(Q, f16s(&[2, usize::MAX, 4, 64])), "past the limit of 268435456"),
         (without(paged(), CacheSeqlens), "`cache_seqlens`: found nothing"),
         (paged().with(BlockTable, ints(&[3, 2])), "`block_table`: found shape [3, 2], expected [B = 2, max pages]"),
         (paged().with(RotaryCos, f16s(&[9, 33])).with(RotarySin, f16s(&[9, 33])), "at most 32 columns"),
     ] {
         let found = message(layouts, Options::default());
+        assert!(found.contains(wanted), "{found}");
+    }
+}
+
+#[test]
+fn a_mask_or_scale_that_does_not_fit_is_named() {
+    let [bools, floats] =
+        [DType::Bool, DType::F32].map(|dtype| move |shape: &[usize]| Layout::contiguous(dtype, shape));
+    let cached = |dtype| {
+        let batch = Batch::new(&[[1, 20]; 2]).heads(4, 2, 64).stored(Storage::Paged(16));
+        batch.quantised(dtype).tensors().map(|tensor| tensor.layout().clone())
+    };
+    let plain = Options::default();
+    let blocks = |size| Options { block_size: Some(size), ..plain };
+    let latent = |width| Options { latent: Some(width), ..plain };
+    for (layouts, options, wanted) in [
+        (
+            dense().with(Bias, f16s(&[2, 5, 7])),
+            plain,
+            "`bias`: found shape [2, 5, 7], expected [B = 2, H = 4, queries = 5, keys = 7]",
+        ),
+        (dense().with(Bias, f16s(&[5, 1])), plain, "`bias`: found shape [5, 1]"),
+        (dense().with(Bias, f16s(&[1, 2, 4, 5, 7])), plain, "`bias`: found shape [1, 2, 4, 5, 7]"),
+        (dense().with(Bias, bools(&[5, 7])), plain, "`bias`: found dtype bool, expected f16 or f32"),
+        (dense().with(Mask, f16s(&[5, 7])), plain, "`mask`: found dtype f16, expected bool"),
+        (dense().with(Mask, bools(&[])), plain, "`mask`: found shape []"),
+        (
+            dense().with(Mask, bools(&[7])).with(TreeMask, bools(&[5, 5])),
+            plain,
+            "`tree_mask`: found a tensor beside `mask`",
+        ),
+        (dense().with(TreeMask, bools(&[5, 7])), plain, "`tree_mask`: found shape [5, 7]"),
+        (dense().with(BlockMask, bools(&[1, 1])), plain, "`block_size`: found nothing"),
+        (dense().with(BlockMask, bools(&[2, 1])), blocks([2, 16]), "query blocks = 3, key blocks = 1]"),
+        (dense().with(BlockMask, bools(&[1, 1])), blocks([8, 8]), "a multiple of 16 keys"),
+        (dense(), blocks([16, 16]), "`block_mask`: found nothing"),
+        (dense(), Options { chunk: Some(0), ..plain }, "`chunk`: found 0"),
+        (
+            dense().with(PrefixLens, Layout::contiguous(DType::I32, &[2])),
+            Options { chunk: Some(4), ..plain },
+            "only one of the two",
+        ),
+        (
+            cached(DType::E4m3).with(KScale, floats(&[4])),
+            plain,
+            "`k_scale`: found shape [4], expected [B = 2, Hkv = 2]",
+        ),
+        (without(cached(DType::I8), VScale), plain, "`v_scale`: found nothing"),
+        (paged().with(KScale, floats(&[1])), plain, "`k_scale`: found a scale for a `k_cache` of f16"),
+        (without(paged(), VCache), plain, "`v_cache`: found nothing, expected a tensor, or the option `latent`"),
+        (paged(), latent(32), "`v_cache`: found a tensor, expected none"),
+        (without(paged(), VCache), latent(65), "`latent`: found 65, expected 1 to 64"),
+        (dense(), latent(32), "`latent`: found 32 without a cache"),
+    ] {
+        let found = message(layouts, options);
         assert!(found.contains(wanted), "{found}");
     }
 }

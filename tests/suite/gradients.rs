@@ -59,3 +59,12 @@ fn packed_gradients_match_finite_differences_under_every_option() {
     let case = Case::from(batch).options(options).sinks().alibi(Some(3));
     assert_matches_finite_differences(&case, &[(Q, Dq), (K, Dk), (V, Dv), (Sinks, Dsinks)]);
 }
+
+#[test]
+fn the_gradient_of_a_broadcast_bias_matches_finite_differences() {
+    let options = Options { softcap: Some(2.0), chunk: Some(4), bias_gradient: true, ..Options::default() };
+    for shape in [&[2, 1, 3, 5][..], &[4, 1, 5]] {
+        let case = Case::from(Batch::new(&[[3, 5]; 2]).heads(4, 2, 4).dtype(DType::F32)).options(options).bias(shape);
+        assert_matches_finite_differences(&case.mask(Mask, &[3, 5], |i, j| i != j), &[(Q, Dq), (K, Dk), (Bias, Dbias)]);
+    }
+}

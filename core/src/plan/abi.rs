@@ -88,6 +88,8 @@ shared_struct! {
         section: i32,
         /// Whether masked arithmetic is used on every tile, so that a row's bits do not depend on its neighbours.
         invariant: u32,
+        /// Whether the blocks of a fused backward pass take turns at dQ.
+        deterministic: u32,
 
         /// The length of the work list.
         capacity: i32,

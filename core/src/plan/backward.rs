@@ -9,7 +9,8 @@ use std::ops::Range;
 use super::builder::{Builder, Call, scratch};
 use super::forward::variant;
 use super::region::{Axis, Extent, View};
-use super::sweep::{PROGRESS_BYTES, Sweep, most_keys};
+use super::schedule::PROGRESS_BYTES;
+use super::sweep::{Sweep, most_keys};
 use super::{BIAS_TILE, Dispatch, HELPER_THREADS, Kernel, Params, Variant, mask};
 use crate::Role::{self, *};
 use crate::{Error, Result};
@@ -132,7 +133,6 @@ fn pass(builder: &Builder, transposed: bool, [slice, slices]: [u32; 2], common: 
     let sum = Variant { head_dim, value_dim, listed, transposed, slice, slices, accumulate, ..Variant::default() };
     let (mut params, mut extent): (Params, Extent) = (builder.params, builder.extent());
     let mut lengths = builder.whole(&[CuSeqlensQ, CuSeqlensK]);
-    params.invariant = problem.options().deterministic.into();
     if transposed {
         (params.queries, params.keys) = (params.keys, params.queries);
         (params.covered_queries, params.covered_keys) = (params.covered_keys, params.covered_queries);

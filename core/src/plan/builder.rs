@@ -245,6 +245,7 @@ fn params(problem: &Problem) -> Params {
         head_offset: options.offsets.head as i32,
         most_rows: UNBOUNDED,
         invariant: options.batch_invariant.into(),
+        deterministic: options.deterministic.into(),
         new_tokens: if shape.is_cached() { length(Role::K, usize::from(!shape.packed)) } else { 0 },
         page_size: if paged { length(Role::KCache, 1) } else { 0 },
         pool: length(Role::KCache, 0),

@@ -2,7 +2,7 @@
 
 use super::builder::{Builder, Call, quad_rows, scratch, status};
 use super::region::{Axis, View};
-use super::sweep::Schedule;
+use super::schedule::Schedule;
 use super::{Kernel, Placement, Variant};
 use crate::{Problem, Result, Role};
 

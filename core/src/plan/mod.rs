@@ -11,6 +11,7 @@ mod forward;
 mod launch;
 mod mask;
 mod region;
+mod schedule;
 mod sweep;
 
 pub use abi::{Field, Params, STRUCTS, constants};

@@ -1,16 +1,14 @@
-//! The schedule of a tiled kernel: which workgroup takes which rows and keys, and where partial results go.
+//! How a tiled kernel's work is divided: into launches, and among workgroups by rows and by keys.
 //!
 //! Dense problems need no list: a workgroup derives its item from its index. Where lengths live on the device, the
 //! schedule kernel writes a list of items, for which this file gives the bounds.
 
 use std::ops::Range;
 
-use super::abi::{Item, Record};
-use super::builder::{Builder, Call, UNBOUNDED, chunks, scratch, status};
-use super::mask::{self, Survey};
+use super::builder::{Builder, Call, UNBOUNDED};
 use super::region::{Axis, Extent, Region, View};
-use super::{Dispatch, Kernel, Params, Variant};
-use crate::{Addressing, Error, Problem, Result, Role, Tile};
+use super::{Dispatch, Params, mask};
+use crate::{Addressing, Error, Problem, Result, Tile};
 
 /// The keys and values that workgroups running side by side should fit in.
 const CACHE_BYTES: u64 = 16 << 20;
@@ -26,9 +24,6 @@ const PARTNER_KEYS: u64 = 640;
 const NARROW_WAVES: u64 = 4;
 /// The most scratch memory for partial results that splitting may take.
 const PARTIAL_BYTES: u64 = 256 << 20;
-
-/// The counters that come before those of each split tile.
-pub(super) const PROGRESS_BYTES: u64 = 16;
 
 /// The most keys that a sequence is expected to have.
 pub(super) fn most_keys(problem: &Problem) -> usize {
@@ -64,41 +59,26 @@ pub(super) struct Sweep {
     pub bits: Range<u64>,
 }
 
-/// A sweep whose workspace is laid out.
-pub(super) struct Schedule {
-    sweep: Sweep,
-    piece: Extent,
-    /// The most workgroups in a launch.
-    chunk: u64,
-    /// How many of the list's first items the finishing kernel has to look at.
-    merged: u64,
-    /// Workgroups after the main kernel's items, which merge instead.
-    mergers: u64,
-    workspace: Range<u64>,
-    pub records: Range<u64>,
-    pub pages: Range<u64>,
-}
-
 /// Bounds on the work of one region.
-struct Bounds {
+pub(super) struct Bounds {
     /// Items in the list, or in the grid, for each head.
-    items: u64,
+    pub items: u64,
     /// Those of them that leave partial results, and the rows that these have.
-    merged: u64,
-    merged_rows: u64,
+    pub merged: u64,
+    pub merged_rows: u64,
 }
 
 impl Sweep {
-    fn tile(&self) -> Tile {
+    pub fn tile(&self) -> Tile {
         self.main.variant.tile
     }
 
-    fn listed(&self) -> bool {
+    pub fn listed(&self) -> bool {
         self.main.variant.listed
     }
 
     /// The axes whose cuts divide the keys of a row, and those whose cuts divide the rows.
-    fn axes(&self, problem: &Problem) -> (&'static [Axis], &'static [Axis]) {
+    pub fn axes(&self, problem: &Problem) -> (&'static [Axis], &'static [Axis]) {
         use Axis::*;
         if self.main.variant.transposed {
             return (&[KeyRow, Member], &[Batch, Token, Head]);
@@ -135,7 +115,7 @@ impl Sweep {
         let cached = if uneven { (CACHE_BYTES / (self.keys * self.pair_flops).max(1)).clamp(1, units) } else { 1 };
         if self.main.variant.transposed {
             // Blocks that take turns at dQ should not start together.
-            let ordered = target.slices[0] == 0 && self.params.invariant != 0;
+            let ordered = target.slices[0] == 0 && self.params.deterministic != 0;
             return cached.max(if ordered { ORDERED_SECTION } else { 1 });
         }
         if target.dispatch != Dispatch::Persistent || !uneven {
@@ -148,7 +128,7 @@ impl Sweep {
     }
 
     /// How many workgroups fill the device.
-    fn resident(&self, builder: &Builder) -> u64 {
+    pub fn resident(&self, builder: &Builder) -> u64 {
         (builder.target.processors * self.tile().resident).into()
     }
 
@@ -187,7 +167,7 @@ impl Sweep {
         (params.wave, params.waves) = (wave as i32, if narrow && tiles > wave { NARROW_WAVES } else { 1 } as i32);
     }
 
-    fn bounds(&self, piece: Extent) -> Bounds {
+    pub fn bounds(&self, piece: Extent) -> Bounds {
         let Params { parts, wave, waves, cuts, sharing, batch, .. } = self.params;
         let (mut rows, mut tiles) = self.rows_and_tiles(piece);
         if sharing != 0 {
@@ -204,203 +184,83 @@ impl Sweep {
         Bounds { items, merged: (merged + shared_out).min(items), merged_rows: merged_rows + shared_out * tile_rows }
     }
 
-    /// Lays out the workspace, and adds the launches that prepare it.
-    pub fn schedule(mut self, builder: &mut Builder) -> Result<Schedule> {
-        let (tile, limits) = (self.tile(), builder.target.limits);
+    /// The arithmetic of one tile on so many keys.
+    fn tile_flops(&self, keys: u64) -> f64 {
+        (u64::from(self.tile().rows()) * keys * self.pair_flops) as f64
+    }
+
+    /// The workspace that the partial results of one row take.
+    fn row_bytes(&self) -> u64 {
+        self.params.cuts as u64 * (16 + 4 * self.partial_width)
+    }
+
+    /// Half of what is left of the workspace's binding.
+    fn room(&self, builder: &Builder) -> u64 {
+        builder.binding_bytes().saturating_sub(builder.reserved().end - self.start) / 2
+    }
+
+    /// The most rows that a tile has.
+    pub fn rows_each(&self, piece: Extent) -> u64 {
+        u64::from(self.tile().rows()).min(self.rows_and_tiles(piece).0).max(1)
+    }
+
+    /// Finds the largest piece of the problem that one launch can take, and notes in `params` how that is tiled and split.
+    pub fn cut(&mut self, builder: &Builder) -> Result<Extent> {
+        let [key_row, member, head] = [Axis::KeyRow, Axis::Member, Axis::Head].map(|axis| axis as usize);
+        let (tile, transposed) = (self.tile(), self.main.variant.transposed);
         let mut piece = builder.fit(&self.main.views, self.extent)?;
-        let tile_flops = |keys: u64| (u64::from(tile.rows()) * keys * self.pair_flops) as f64;
         // A watchdog can also fire on a single tile of a very long sequence.
-        while !self.listed()
-            && tile_flops(piece[Axis::KeyRow as usize].min(self.reach()))
-                > limits.flops_per_processor.max(tile_flops(4096))
-        {
-            piece[Axis::KeyRow as usize] = piece[Axis::KeyRow as usize].div_ceil(2);
+        let most_flops = builder.target.limits.flops_per_processor.max(self.tile_flops(4096));
+        while !self.listed() && self.tile_flops(piece[key_row].min(self.reach())) > most_flops {
+            piece[key_row] = piece[key_row].div_ceil(2);
         }
-        let Variant { transposed, sparse, .. } = self.main.variant;
-        if piece[Axis::Member as usize] < self.extent[Axis::Member as usize]
-            || !transposed && mask::parts_heads(builder.problem)
-        {
-            piece[Axis::Member as usize] = 1;
+        if piece[member] < self.extent[member] || !transposed && mask::parts_heads(builder.problem) {
+            piece[member] = 1;
         }
-        let cut_keys =
-            if self.main.variant.page_size > 0 { self.reach() } else { self.reach().min(piece[Axis::KeyRow as usize]) };
-        let affordable =
-            limits.flops_per_processor * f64::from(builder.target.processors) / tile_flops(cut_keys.max(1));
-        let cuts = Region::whole(self.extent).pieces(piece, self.axes(builder.problem).0).len() as u64;
-        if cuts > 1 && builder.problem.options().batch_invariant {
-            let why = "batch-invariant mode needs the keys, and the values, to fit one storage binding of this device";
-            return Err(Error::Unsupported(why.into()));
+        self.params.cuts = Region::whole(self.extent).pieces(piece, self.axes(builder.problem).0).len() as i32;
+        if self.params.cuts > 1 {
+            if builder.problem.options().batch_invariant {
+                let why =
+                    "batch-invariant mode needs the keys, and the values, to fit one storage binding of this device";
+                return Err(Error::Unsupported(why.into()));
+            }
+            // A launch holds the partial results of at least one tile for each of its heads.
+            piece[head] = piece[head].min((self.room(builder) / (u64::from(tile.rows()) * self.row_bytes())).max(1));
+            self.main.variant.partial_pool = self.main.variant.page_size > 0;
         }
-        // With cut keys, a launch holds the partial results of at least one tile for each of its heads.
-        let row_bytes = cuts * (16 + 4 * self.partial_width);
-        if cuts > 1 {
-            let heads = builder.binding_bytes().saturating_sub(builder.reserved().end - self.start)
-                / 2
-                / (u64::from(tile.rows()) * row_bytes);
-            piece[Axis::Head as usize] = piece[Axis::Head as usize].min(heads.max(1));
-        }
-        self.main.variant.partial_pool = cuts > 1 && self.main.variant.page_size > 0;
         let params = &mut self.params;
-        (params.tile_rows, params.tile_keys, params.cuts) = (tile.rows() as i32, tile.keys as i32, cuts as i32);
-        params.group = if self.main.variant.transposed { 1 } else { piece[Axis::Member as usize] as i32 };
+        (params.tile_rows, params.tile_keys) = (tile.rows() as i32, tile.keys as i32);
+        params.group = if transposed { 1 } else { piece[member] as i32 };
         params.group_shift = (params.group as u32).next_power_of_two().ilog2();
         params.group_magic = (1u64 << (31 + params.group_shift)).div_ceil(params.group as u64) as u32;
         params.sharing &= u32::from(piece == self.extent);
         self.params.section = self.section(builder) as i32;
         self.split(builder, piece);
+        Ok(piece)
+    }
 
-        let start = self.start;
-        let [records, pages] = self.reserve_tables(builder);
-        let survey = sparse.then(|| Survey::reserve(builder, &mut self.params, transposed, start));
-        let heads = piece[Axis::Head as usize];
-        let room = builder.binding_bytes().saturating_sub(builder.reserved().end - start) / 2;
-        let repeats = self.redo.map_or(1, |redo| tile.rows().div_ceil(redo.rows()));
-        let most = (u64::from(limits.workgroups / repeats)).min(affordable.max(1.0) as u64).min(room / 64);
-        let most_rows = room.min(PARTIAL_BYTES) / row_bytes;
-        let rows_each = u64::from(tile.rows()).min(self.rows_and_tiles(piece).0).max(1);
-        let (bounds, chunk) = loop {
+    /// Splits less until the partial results fit the workspace. Returns the bounds then, and the most workgroups in a launch.
+    pub fn afford(&mut self, builder: &Builder, piece: Extent) -> (Bounds, u64) {
+        let (limits, heads, room) = (builder.target.limits, piece[Axis::Head as usize], self.room(builder));
+        let keys =
+            if self.main.variant.page_size > 0 { self.reach() } else { self.reach().min(piece[Axis::KeyRow as usize]) };
+        let timely = limits.flops_per_processor * f64::from(builder.target.processors) / self.tile_flops(keys.max(1));
+        let repeats = self.redo.map_or(1, |redo| self.tile().rows().div_ceil(redo.rows()));
+        let most = u64::from(limits.workgroups / repeats).min(timely.max(1.0) as u64).min(room / 64);
+        let most_rows = room.min(PARTIAL_BYTES) / self.row_bytes();
+        loop {
             let (bounds, Params { parts, sharing, wave, .. }) = (self.bounds(piece), self.params);
             let roomy = bounds.merged_rows * heads <= most_rows;
-            let chunk = if roomy { most } else { most.min(most_rows / rows_each) };
+            let chunk = if roomy { most } else { most.min(most_rows / self.rows_each(piece)) };
             // The parts of a tile are merged together, so they have to be in one launch.
             if parts == 1 && sharing == 0 || roomy && bounds.merged * heads <= chunk {
                 let whole = if self.listed() { heads } else { parts as u64 };
-                break (bounds, (chunk / whole).max(1) * whole);
+                return (bounds, (chunk / whole).max(1) * whole);
             }
             match parts {
                 0 if wave > 1 => self.params.wave = wave / 2,
                 1 => self.params.sharing = 0,
                 _ => self.params.parts = (parts / 2).max(1),
-            }
-        };
-
-        let at = |range: &Range<u64>| ((range.start - start) / 16) as u32;
-        let slots = if self.listed() { bounds.merged_rows * heads } else { bounds.merged * heads * rows_each }
-            .min(chunk * rows_each)
-            * cuts;
-        let partnered = self.main.variant.partnered;
-        let slots = if partnered { self.resident(builder) / 2 * u64::from(tile.rows()) } else { slots };
-        let dispatch = builder.target.dispatch;
-        let persistent = dispatch == Dispatch::Persistent;
-        // In decode, the last part of a tile to finish can merge the others.
-        let by_last =
-            tile.key_groups > 1 && self.params.wave as u32 <= builder.target.merges && self.params.sharing == 0;
-        let can_merge = self.main.kernel == Kernel::Attend && (by_last || dispatch != Dispatch::Unordered);
-        let fused = can_merge && self.listed() && piece == self.extent && bounds.merged > 0;
-        let mergers =
-            if fused && !by_last && !persistent { self.resident(builder).min(bounds.merged * heads) } else { 0 };
-        (self.main.variant.fused, self.main.variant.group) =
-            (fused, if persistent { self.params.group as u32 } else { 0 });
-        for Call { variant, .. } in [&mut self.main, &mut self.finish] {
-            (variant.cut, variant.sharing, variant.persistent) =
-                (piece != self.extent, self.params.sharing != 0, persistent);
-            variant.sparse = sparse;
-        }
-        let flags = if self.redo.is_some() { chunk.min(bounds.items * heads) } else { 0 };
-        let items = builder.reserve(if self.listed() { bounds.items * size_of::<Item>() as u64 } else { 0 });
-        let flags = builder.reserve(flags * 16);
-        let params = &mut self.params;
-        (params.capacity, params.items_at, params.pages_at, params.flags_at) =
-            (bounds.items as i32, at(&items), at(&pages), at(&flags));
-        params.states_at = at(&builder.reserve(slots * 16));
-        params.partials_at = at(&builder.reserve(slots * 4 * self.partial_width));
-        let workspace = start..builder.reserved().end;
-        Error::check_limit("the schedule's size in bytes", workspace.end - start, builder.binding_bytes())?;
-        Error::check_limit("the number of tiles", bounds.items * heads, i32::MAX as u64 / 2)?;
-        let counts = fused || persistent && (self.listed() || sparse && !transposed);
-        let arrivals =
-            counts.then(|| scratch("arrivals", &builder.reserve(PROGRESS_BYTES + bounds.merged * heads * 8)));
-        self.main.views.extend(arrivals.clone());
-        if let Some(survey) = survey {
-            survey.launch(builder, self.params, &self.bits, arrivals.clone().filter(|_| !self.listed()))?;
-        }
-        if self.listed() {
-            self.prepare(builder, [&records, &pages, &items], arrivals)?;
-        }
-        Ok(Schedule {
-            sweep: self,
-            piece,
-            chunk,
-            merged: if fused { 0 } else { bounds.merged },
-            mergers,
-            workspace,
-            records,
-            pages,
-        })
-    }
-
-    /// Sets aside the records and the checked copy of the block table.
-    fn reserve_tables(&self, builder: &mut Builder) -> [Range<u64>; 2] {
-        let (batch, prefixes) = (self.params.batch as u64, u64::from(self.params.sharing));
-        let records = if self.listed() { batch * (1 + prefixes) + 2 } else { 0 };
-        [records * size_of::<Record>() as u64, batch * self.params.table_width as u64 * 4]
-            .map(|bytes| builder.reserve(bytes))
-    }
-
-    fn prepare(
-        &self,
-        builder: &mut Builder,
-        [records, pages, items]: [&Range<u64>; 3],
-        arrivals: Option<View>,
-    ) -> Result<()> {
-        let Variant { transposed, chunked, prefixed, sparse, .. } = self.main.variant;
-        let variant = Variant { transposed, chunked, prefixed, sparse, ..Variant::default() };
-        let prefixes = builder.whole(&[Role::PrefixLens]);
-        let mut launch = |kernel: Kernel, more: Vec<View>, workgroups: u64| {
-            let views = [self.lengths.clone(), vec![scratch("records", records)], more].concat();
-            builder.spread(&Call { kernel, variant, views }, self.params, self.extent, |_| workgroups)
-        };
-        if let Some(table) = self.table.clone() {
-            launch(Kernel::Pages, vec![table, scratch("pages", pages)], self.params.batch as u64)?;
-        }
-        launch(
-            Kernel::Schedule,
-            [scratch("items", items), status()].into_iter().chain(arrivals).chain(prefixes).collect(),
-            1,
-        )
-    }
-}
-
-impl Schedule {
-    /// Adds the launches that compute.
-    pub fn launch(self, builder: &mut Builder) {
-        let Schedule { mut sweep, piece, chunk, merged, mergers, workspace, .. } = self;
-        for call in [&mut sweep.main, &mut sweep.finish] {
-            call.views.push(scratch("workspace", &workspace));
-        }
-        let tile_rows = sweep.tile().rows();
-        let redo = sweep.redo.map(|tile| {
-            let call = Call {
-                kernel: sweep.main.kernel,
-                variant: Variant { tile, plain: true, redo: true, ..sweep.main.variant },
-                views: sweep.main.views.clone(),
-            };
-            (call, u64::from(tile_rows.div_ceil(tile.rows())))
-        });
-        let (key_axes, row_axes) = sweep.axes(builder.problem);
-        for region in Region::whole(sweep.extent).pieces(piece, row_axes) {
-            let heads = region.length(Axis::Head);
-            let items = sweep.bounds(region.0.each_ref().map(|range| range.end - range.start)).items;
-            // A list's chunks hold whole items, also where the last region has fewer heads.
-            let chunk = if sweep.listed() { chunk / piece[Axis::Head as usize] * heads } else { chunk };
-            for work in chunks(items * heads, chunk) {
-                for (cut, keys) in (0..).zip(region.pieces(piece, key_axes)) {
-                    let params = Params { cut, ..sweep.params };
-                    let most = if sweep.main.variant.persistent { sweep.resident(builder) & !1 } else { u64::MAX };
-                    builder.launch(
-                        &sweep.main,
-                        params,
-                        &keys,
-                        work.start..(work.end * (1 + u64::from(sweep.main.variant.partnered)) + mergers).min(most),
-                    );
-                    if let Some((call, repeats)) = &redo {
-                        builder.launch(call, params, &keys, work.start..work.start + (work.end - work.start) * repeats);
-                    }
-                }
-                let end = work.end.min(merged * heads);
-                if work.start < end {
-                    builder.launch(&sweep.finish, sweep.params, &region, work.start..end);
-                }
             }
         }
     }

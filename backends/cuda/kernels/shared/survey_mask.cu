@@ -32,6 +32,6 @@ KERNEL(HELPER_THREADS) run(const Params p, const View bits, const View survey, c
     }
   }
   // Blocks that take turns at dQ cannot pass over a tile.
-  const uint2 found = {__ballot_sync(WHOLE_WARP, on || (TRANSPOSED && p.invariant)), __ballot_sync(WHOLE_WARP, !off)};
+  const uint2 found = {__ballot_sync(WHOLE_WARP, on || (TRANSPOSED && p.deterministic)), __ballot_sync(WHOLE_WARP, !off)};
   if (lane() == 0) survey.at<uint2>(pair) = found;
 }

@@ -99,7 +99,7 @@ struct Stream : Block {
   template <bool DQ_FIRST, class Work>
   DEVICE void each_step(Work work) const {
     if (queries.empty()) return;
-    const bool awaits = p.invariant && threadIdx.x == 0, passes = p.invariant && threadIdx.x == 32;
+    const bool awaits = p.deterministic && threadIdx.x == 0, passes = p.deterministic && threadIdx.x == 32;
     Step step = first(), previous = step, passing = step;
     for (int n = 0;; n++) {
       if (n > 0 && awaits) await_turn(previous, previous.tile * QUERIES);

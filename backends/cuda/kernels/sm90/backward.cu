@@ -242,7 +242,7 @@ DEVICE void sum_dq(const Params& p, const Terms& terms, const View& dq_sums) {
     each_step(block, [&](Step step) {
       // Each warp takes turns by itself.
       const int own_query = step.tile * QUERIES + block.first_row;
-      const bool takes_turns = p.invariant && own_query < block.queries.end;
+      const bool takes_turns = p.deterministic && own_query < block.queries.end;
       scores.await_full();
       ROLLED for (int panel = 0; panel < Scores::PANELS; panel++) {
         add_dq<0>(block, step, panel, scores.tile(), rows.keys(), dq_sums, [&](bool first, bool last) {
