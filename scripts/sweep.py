@@ -163,6 +163,11 @@ def time_peer(workload: Workload, attend: Attend, copies: list[list[Tensor]]) ->
     error = sampled_error(workload, copies[0], step(copies[0]))
     if not error < PEER_TOLERANCE:
         return {"failed": f"its result is off by {error:.1e}"}
+    return {"us": time_graph(step, copies), "error": error}
+
+
+def time_graph(step: Callable[[list[Tensor]], Tensor], copies: list[list[Tensor]]) -> float:
+    """The microseconds of one step, on a stream that is not the default one."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         for qkv in copies:
@@ -177,7 +182,7 @@ def time_peer(workload: Workload, attend: Attend, copies: list[list[Tensor]]) ->
         end.record()
     torch.cuda.synchronize()
     milliseconds = statistics.median(start.elapsed_time(end) for start, end in spans)
-    return {"us": round(1e3 * milliseconds / len(copies), 2), "error": error}
+    return round(1e3 * milliseconds / len(copies), 2)
 
 
 def time_peers(workloads: list[Workload]) -> Iterator[Result]:

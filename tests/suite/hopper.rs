@@ -48,7 +48,7 @@ fn cases_for(tile: Tile, dim: usize) -> [(&'static str, Case); 5] {
 #[test]
 fn every_forward_tile_matches_the_reference() {
     let Some(subject) = subjects::of(Family::Hopper) else { return };
-    for dim in [64, 128, 192, 256] {
+    for dim in [64, 128, 192, 256, 320, 512] {
         let named = |tile: Tile| {
             cases_for(tile, dim).map(|(name, mut case)| {
                 case.options.tile = Some(tile);
@@ -69,6 +69,27 @@ fn backward_blocks_take_many_items() {
     };
     let long = Case::from(Batch::new(&[[3100, 140]]).heads(4, 1, 128)).backward();
     assert_all_pass(subject, kinds.map(case).chain([("many queries".into(), long)]).collect());
+}
+
+#[test]
+fn biases_and_masks_follow_blocks_from_item_to_item() {
+    let Some(subject) = subjects::of(Family::Hopper) else { return };
+    let dense = |dim| Case::from(Batch::new(&[[70, 400]; 70]).heads(4, 4, dim).dtype(DType::Bf16));
+    let shows = |i: usize, j: usize| (i * 31 + j * j) % 7 < 2;
+    let cases = [64, 128].into_iter().flat_map(|dim| {
+        [
+            ("a bias", dense(dim).bias(&[4, 70, 400])),
+            (
+                "a bias under a mask",
+                dense(dim).bias(&[70, 400]).mask(Role::Mask, &[70, 1, 1, 400], |b, j| shows(b, j / 90)),
+            ),
+            ("blocks", dense(dim).blocks([64, 128], &[70, 4, 2, 4], shows)),
+            ("packed blocks", Case::from(many_sequences(dim)).blocks([16, 32], &[220, 1, 3, 5], shows)),
+        ]
+        .map(|(name, case)| (format!("{name} at {dim}"), case))
+    });
+    let both = |(name, case): (String, Case)| [(format!("backward, {name}"), case.clone().backward()), (name, case)];
+    assert_all_pass(subject, cases.flat_map(both).collect());
 }
 
 #[test]

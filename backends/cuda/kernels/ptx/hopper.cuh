@@ -19,12 +19,19 @@ DEVICE void arrive(u32 barrier) {
   if (lane() == 0) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-// Keeps the barrier's phase from ending before this thread's cp.async copies have.
-DEVICE void expect_copies(u32 barrier) { asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory"); }
+// A warp that copies arrives once as a whole, and once more for each of its threads, in one of the next two ways.
+constexpr int COPYING_ARRIVALS = 33;
 
-// The same for tensor copies of this many bytes.
-DEVICE void expect_bytes(u32 barrier, u32 bytes) {
-  asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+// This thread arrives when its cp.async copies have finished.
+DEVICE void arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// This thread arrives for all 32, and the phase also waits for tensor copies of this many bytes.
+DEVICE void arrive_before_boxes(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1; mbarrier.arrive.shared.b64 _, [%0], 31;" ::"r"(barrier),
+               "r"(bytes)
+               : "memory");
 }
 
 // The driver's description of a tensor. Its axes are an element, a row of a box, the token at which that box starts, a

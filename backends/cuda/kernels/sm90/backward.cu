@@ -80,10 +80,8 @@ DEVICE void load_rows(const Params& p, const View& k, const View& v, const Terms
       if (lane() == 0) control->peaks[round % Control::ITEMS][threadIdx.x % CLAIMERS / 32] = peak;
     }
     ring.await_empty();
-    if (!block.queries.empty()) {
-      fetch_rows(p, item, k, ring.keys(), TILE_ROWS), fetch_rows(p, item, v, ring.values(), TILE_ROWS);
-      expect_copies(ring.full());
-    }
+    if (!block.queries.empty()) fetch_rows(p, item, k, ring.keys(), TILE_ROWS), fetch_rows(p, item, v, ring.values(), TILE_ROWS);
+    arrive_after_copies(ring.full());
     ring.publish();
   });
 }
@@ -263,8 +261,9 @@ run(const __grid_constant__ Params p, const __grid_constant__ View k, const __gr
     const __grid_constant__ View dq_sums, const __grid_constant__ View arrivals, const __grid_constant__ View bias,
     const __grid_constant__ TensorMap q_map, const __grid_constant__ TensorMap dout_map) {
   if (threadIdx.x == 0) {
-    Claims::init(CLAIMING_WARPS, STREAMING_WARPS), RowRing::init(CLAIMING_WARPS, WARPS + 4);
-    StageRing::init(STREAMING_WARPS, WARPS), ScoreRing::init(ROW_GROUPS, 4), Handover::init(ROW_GROUPS, 1);
+    Claims::init(CLAIMING_WARPS, STREAMING_WARPS), RowRing::init(CLAIMING_WARPS * COPYING_ARRIVALS, WARPS + 4);
+    StageRing::init(STREAMING_WARPS * COPYING_ARRIVALS, WARPS);
+    ScoreRing::init(ROW_GROUPS, 4), Handover::init(ROW_GROUPS, 1);
     fence_async();
   }
   __syncthreads();

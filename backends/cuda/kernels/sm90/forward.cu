@@ -52,7 +52,8 @@ DEVICE void load_queries(const Params& p, const View& q, const View& workspace, 
   claim_each(p, workspace, arrivals, [&](const Item& item, u32) {
     ring.await_empty();
     // A warp's rows decide together how to take the softmax, so none of them may hold what an earlier item left.
-    if (!keys_of(item).empty()) fetch_rows(p, item, q, ring.tile(), ceil_div(item.rows, 16) * 16), expect_copies(ring.full());
+    if (!keys_of(item).empty()) fetch_rows(p, item, q, ring.tile(), ceil_div(item.rows, 16) * 16);
+    arrive_after_copies(ring.full());
     const int first = lane() / 4 * 64, own = lane() * 16;
     if (warp_index() == FIRST_CLAIMING_WARP && lane() < WARPS) {
       const Interval wanted = first < item.rows ? seen_by_rows(p, item, first, first + 63) : Interval{};
@@ -205,8 +206,8 @@ run(const __grid_constant__ Params p, const __grid_constant__ View q, const __gr
     const __grid_constant__ View arrivals, const __grid_constant__ View bias, const View, const View,
     const __grid_constant__ TensorMap k_map, const __grid_constant__ TensorMap v_map) {
   if (threadIdx.x == 0) {
-    Claims::init(CLAIMING_WARPS, STREAMING_WARPS), QueryRing::init(CLAIMING_WARPS, WARPS);
-    KeyRing::init(1, WARPS), ValueRing::init(1, WARPS), Help::init(WARPS, 1);
+    Claims::init(CLAIMING_WARPS, STREAMING_WARPS), QueryRing::init(CLAIMING_WARPS * COPYING_ARRIVALS, WARPS);
+    KeyRing::init(COPYING_ARRIVALS, WARPS), ValueRing::init(COPYING_ARRIVALS, WARPS), Help::init(WARPS, 1);
     fence_async();
   }
   if (PARTNERED) meet_cluster();

@@ -50,9 +50,9 @@ struct Ring {
   static_assert(END <= 32);
   u32 slot = 0, parity = 0;
 
-  DEVICE static void init(int filling_warps, int using_warps) {
+  DEVICE static void init(int filling, int using_warps) {
     UNROLL for (Ring ring; ring.slot < SLOTS; ring.slot++) {
-      init_barrier(ring.full(), filling_warps);
+      init_barrier(ring.full(), filling);
       init_barrier(ring.empty(), using_warps);
     }
   }
@@ -218,7 +218,7 @@ struct Stream {
       const int2 own = find(first + min(lane(), BOXES - 1) * BOX);
       wait();
       const bool issues = lane() == 0;
-      if (issues) expect_bytes(barrier, Tile::BYTES);
+      if (issues) arrive_before_boxes(barrier, Tile::BYTES);
       UNROLL for (int box = 0; box < BOXES; box++) {
         auto its = [&](int value) { return __shfl_sync(WHOLE_WARP, value, box); };
         const int batch = its(own.x), token = its(own.y);
@@ -245,6 +245,6 @@ struct Stream {
         tile.from(run).fetch(turn, source, key == first + run + row);
       }
     }
-    expect_copies(barrier);
+    arrive_after_copies(barrier);
   }
 };
