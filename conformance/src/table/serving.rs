@@ -27,6 +27,7 @@ pub(super) fn rotary(case: Case, positions: usize, pairs: usize, dtype: tilefold
 
 pub(super) fn paged(table: &mut Table) {
     table.add("unused-slots-hold-nan", || Case::from(decode(&[32, 64, 96, 48]).stored(Cache)).causal());
+    table.add("many-short-sequences", || Case::from(decode(&Vec::from_iter((0..600).map(|b| b * 7 % 45)))).causal());
     table.add("a-tile-longer-than-the-table", || Case::from(decode(&[17])).causal());
     table.add("a-table-padded-with-minus-one", || Case::from(decode(&[17, 64, 0])).causal());
     for page in [1, 3, 256] {

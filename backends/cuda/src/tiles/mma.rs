@@ -127,6 +127,14 @@ pub(super) fn is_valid(job: Job, tile: Tile) -> bool {
     }
 }
 
+/// Many short sequences wait mostly for their first keys, so they get more blocks of fewer warps.
+fn narrowed(gpu: &Gpu, tile: Tile, demand: Demand) -> Tile {
+    let half = Tile { key_groups: tile.key_groups / 2, keys: tile.keys / 2, resident: 2 * tile.resident, ..tile };
+    let (short, many) =
+        (demand.keys <= 4 * u64::from(tile.keys), demand.units >= u64::from(gpu.processors * half.resident));
+    if half.key_groups >= 2 && short && many { narrowed(gpu, half, demand) } else { tile }
+}
+
 /// The tile for a demand.
 pub(super) fn choose(gpu: &Gpu, job: Job, mut demand: Demand) -> Tile {
     let bytes = |tile: Tile| shared_bytes(job, tile);
@@ -153,6 +161,7 @@ pub(super) fn choose(gpu: &Gpu, job: Job, mut demand: Demand) -> Tile {
     } else {
         SMALLEST
     });
+    let tile = if job.backward || job.is_wide() { tile } else { narrowed(gpu, tile, demand) };
     // One stage starts soonest. Where a processor runs many sequences in turn, a second hides each one's start.
     let deeper = Tile { stages: tile.stages.max(2), ..tile };
     let queued = demand.units > u64::from(gpu.processors * tile.resident);
