@@ -107,6 +107,7 @@ fn calls_larger_than_a_binding_or_a_grid_are_cut_up() {
         "append/into-rows",
         "rotary-of-32-distant",
         "a-bad-page-among",
+        "boolean/on-a-mixed-batch",
     ];
     for subject in wgpu_device(small, |_| {}).into_iter().flat_map(|device| Subject::all_of(device, "small bindings")) {
         assert_passes(&subject, &affordable(&subject, only(&names)));

@@ -9,6 +9,7 @@ mod large;
 mod pages;
 mod quantised;
 mod sampling;
+mod scaling;
 mod serving;
 mod shaders;
 mod subjects;
