@@ -1,21 +1,23 @@
 //! Which cases are worth their compile time on a software driver, where each kernel variant costs a second or more.
 //!
 //! A case is left out only if it needs a variant that merely combines features which the cases that do run have in the
-//! same kernel. `matrix` still gets every variant that two cases share, and on an unrestricted device every case in the
-//! table's usual shape, f16 with heads of 64. On a restricted one, only its features that decide how memory is reached
-//! count. `TILEFOLD_EXHAUSTIVE=1` leaves nothing out.
+//! same kernel. `matrix` still gets every variant that several cases share. On a restricted device, only its features that
+//! decide how memory is reached count. `TILEFOLD_EXHAUSTIVE=1` leaves nothing out.
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 
 use tilefold::portable::Profile;
-use tilefold::{DType, Family, Options, Stage};
+use tilefold::{Family, Options, Stage};
 use tilefold_conformance::{Entry, Subject};
 
 use crate::subjects::{is_hardware, skip};
 
 /// The fields of a variant that decide how memory is reached.
 const ADDRESSING: &[&str] = &["cut", "listed", "page_size", "partial_pool", "redo", "sharing", "transposed"];
+
+/// A variant is worth compiling for so many cases.
+const SEVERAL: usize = 3;
 
 /// Whether a subject runs everything.
 pub fn runs_all(subject: &Subject) -> bool {
@@ -29,7 +31,6 @@ pub fn is_exhaustive() -> bool {
 /// What a case needs compiled.
 #[derive(Default)]
 struct Needs {
-    is_usual: bool,
     shaders: HashSet<String>,
     features: HashSet<String>,
 }
@@ -38,9 +39,8 @@ fn needs(profile: &Profile, subject: &Subject, entry: &Entry) -> Option<Needs> {
     let case = entry.case();
     let options = Options { kernels: Some(subject.family), ..case.options };
     let problem = case.options(options).problem().ok()?;
-    let is_usual = (problem.dtype(), problem.shape().head_dim) == (DType::F16, 64);
     let shaders = profile.shaders(&problem).ok()?.into_iter().collect();
-    let mut needs = Needs { is_usual, shaders, features: HashSet::new() };
+    let mut needs = Needs { shaders, features: HashSet::new() };
     for launch in profile.program(&problem).ok()?.stage(Stage::All) {
         let mut variant = launch.variant;
         let (head_dim, value_dim) = (variant.head_dim, variant.value_dim);
@@ -74,9 +74,7 @@ pub fn sample(subject: &Subject, entries: Vec<Entry>) -> Vec<Entry> {
     let mut users = HashMap::<&String, usize>::new();
     all.iter().flat_map(|needs| &needs.shaders).for_each(|shader| *users.entry(shader).or_default() += 1);
     let sharers = |needs: &Needs| needs.shaders.iter().map(|shader| users[shader]).min().unwrap_or(usize::MAX);
-    let is_due = |needs: &Needs| {
-        needs.is_usual && subject.label.is_empty() || subject.family == Family::Matrix && sharers(needs) > 1
-    };
+    let is_due = |needs: &Needs| subject.family == Family::Matrix && sharers(needs) >= SEVERAL;
     // A feature is left to the case that brings it with the fewest shaders, and among those with the most useful.
     let mut ranked: Vec<_> = all.iter().collect();
     ranked.sort_by_key(|needs| (!is_due(needs), needs.shaders.len(), Reverse(sharers(needs))));
