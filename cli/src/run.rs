@@ -28,6 +28,13 @@ const INPUTS: &[Role] = &[
     RotarySin,
     AlibiSlopes,
     Sinks,
+    Bias,
+    Mask,
+    BlockMask,
+    TreeMask,
+    PrefixLens,
+    KScale,
+    VScale,
     Dout,
     Dlse,
 ];
@@ -49,6 +56,15 @@ pub struct Arguments {
     /// How many keys a query sees to its left and right; -1 is unbounded
     #[arg(long, value_name = "L,R", allow_hyphen_values = true, value_parser = window)]
     window: Option<Window>,
+    /// Let a query see only the keys of its own chunk of this many positions
+    #[arg(long, value_name = "N")]
+    chunk: Option<u32>,
+    /// The queries and the keys that one entry of block_mask stands for
+    #[arg(long, value_name = "Q,K", value_parser = block_size)]
+    block_size: Option<[u32; 2]>,
+    /// With no v_cache, take each key's first N elements for its value
+    #[arg(long, value_name = "N")]
+    latent: Option<u32>,
     /// What multiplies q·k [default: D^-1/2]
     #[arg(long, allow_hyphen_values = true)]
     scale: Option<f32>,
@@ -72,11 +88,19 @@ fn window(text: &str) -> Result<Window, String> {
     sides.ok_or_else(|| "expected two numbers of at least -1, as in 1023,0".into())
 }
 
+fn block_size(text: &str) -> Result<[u32; 2], String> {
+    let size = text.split_once(',').and_then(|(q, k)| Some([q.trim().parse().ok()?, k.trim().parse().ok()?]));
+    size.ok_or_else(|| "expected two numbers, as in 128,128".into())
+}
+
 pub fn main(selection: &Selection, arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     let options = Options {
         causal: arguments.causal,
         alignment: if arguments.top_left { Alignment::TopLeft } else { Alignment::BottomRight },
         window: arguments.window.unwrap_or_default(),
+        chunk: arguments.chunk,
+        block_size: arguments.block_size,
+        latent: arguments.latent,
         scale: arguments.scale,
         softcap: arguments.softcap.filter(|&cap| cap != 0.0),
         splits: arguments.splits.filter(|&splits| splits != 0),
@@ -93,7 +117,7 @@ pub fn main(selection: &Selection, arguments: &Arguments, out: &mut impl Write) 
         fs::canonicalize(input).ok().as_ref() != Some(&output),
         "--out is the input file, whose tensors would be lost"
     );
-    let problems = passes::problems(&inputs, &options)?;
+    let problems = passes::problems(&inputs, &Options { bias_gradient: inputs.has(Bias), ..options })?;
     reference::check_indices(&problems[0], &inputs)?;
 
     let Chosen { device, made: plans, .. } = selection.first(|device| passes::plans(device, &problems))?;

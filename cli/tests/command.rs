@@ -7,7 +7,7 @@ use std::process::{Command, Output};
 
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
-use tilefold::{HostTensor, Role, Tensors, files};
+use tilefold::{DType, HostTensor, Role, Tensors, files};
 
 fn tilefold(arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_tilefold"));
@@ -96,6 +96,62 @@ fn run_writes_the_stored_answers() {
     }
 }
 
+fn wave(dtype: DType, shape: &[usize]) -> HostTensor {
+    HostTensor::from_fn(dtype, shape, |n| (n as f64 * 1.7 + shape[1] as f64).sin() * 2.0)
+}
+
+/// What `run` writes for these tensors.
+fn computed(inputs: &Tensors<HostTensor>, flags: &[&str]) -> Tensors<HostTensor> {
+    let folder = tempfile::tempdir().unwrap();
+    let [input, output] = ["in", "out"].map(|name| folder.path().join(name));
+    fs::write(&input, files::write(inputs).unwrap()).unwrap();
+    succeeds(run(&input, &output, flags).args(["--backend", "reference"]));
+    load(&output)
+}
+
+fn values(results: &Tensors<HostTensor>, role: Role) -> Vec<f64> {
+    results.require(role).unwrap().values().collect()
+}
+
+#[test]
+fn run_takes_each_form_of_a_mask_and_writes_the_gradient_of_a_bias() {
+    let x = wave(DType::F32, &[1, 32, 1, 8]);
+    let plain = || Tensors::qkv(x.clone(), x.clone(), x.clone()).with(Role::Dout, x.clone());
+    let halves = |dtype, side: usize, [hidden, seen]: [f64; 2]| {
+        HostTensor::from_fn(dtype, &[side, side], |n| {
+            if n / side * 2 / side == n % side * 2 / side { seen } else { hidden }
+        })
+    };
+    let chunked = computed(&plain(), &["--chunk", "16"]);
+    let biased = computed(&plain().with(Role::Bias, halves(DType::F32, 32, [f64::NEG_INFINITY, 0.0])), &[]);
+    let with = |role, side| plain().with(role, halves(DType::Bool, side, [0.0, 1.0]));
+    let blocks = computed(&with(Role::BlockMask, 2), &["--block-size", "16,16"]);
+    for other in [&biased, &blocks, &computed(&with(Role::Mask, 32), &[]), &computed(&with(Role::TreeMask, 32), &[])] {
+        assert!([Role::Out, Role::Dq].into_iter().all(|role| values(other, role) == values(&chunked, role)));
+    }
+    let gradient = values(&biased, Role::Dbias);
+    assert!(gradient.len() == 32 * 32 && gradient[15] != 0.0 && gradient[16] == 0.0 && !chunked.has(Role::Dbias));
+
+    let whole = computed(&plain().with(Role::PrefixLens, HostTensor::new(&[1], &[32]).unwrap()), &["--causal"]);
+    assert_eq!(values(&whole, Role::Out), values(&computed(&plain(), &[]), Role::Out));
+}
+
+#[test]
+fn run_takes_an_8_bit_latent_cache() {
+    let (q, cache) = (wave(DType::F32, &[1, 1, 1, 8]), wave(DType::E4m3, &[1, 9, 1, 8]));
+    let mut stored = cache.values();
+    let keys = HostTensor::from_fn(DType::F32, cache.shape(), |_| stored.next().unwrap() / 2.0);
+    let first = keys.view(keys.layout().narrow(3, 0..4).unwrap()).unwrap();
+    let inputs = [
+        (Role::Q, q.clone()),
+        (Role::KCache, cache.clone()),
+        (Role::KScale, HostTensor::new(&[], &[0.5f32]).unwrap()),
+        (Role::CacheSeqlens, HostTensor::new(&[1], &[9]).unwrap()),
+    ];
+    let found = computed(&Tensors::from_iter(inputs), &["--latent", "4"]);
+    assert_eq!(values(&found, Role::Out), values(&computed(&Tensors::qkv(q, keys, first), &[]), Role::Out));
+}
+
 #[test]
 fn int64_indices_give_the_same_file() {
     let folder = tempfile::tempdir().unwrap();
@@ -128,6 +184,8 @@ fn bad_input_names_its_cause_and_leaves_the_old_output() {
     refused(&[], 1, "block_table");
     fs::copy(stored("packed"), &input).unwrap();
     refused(&["--softcap", "-2"], 1, "softcap");
+    refused(&["--block-size", "16"], 2, "128,128");
+    refused(&["--block-size", "16,16"], 1, "block_mask");
     refused(&["--window", "7"], 2, "1023,0");
     fails(&mut run(&input, &input, &[]), 1, "would be lost");
     assert_eq!(fs::read(&output).unwrap(), b"old");

@@ -6,27 +6,42 @@ use tilefold::{Choice, Error, HostTensor, Layout, Plan, Problem, Result, Role, S
 
 use crate::device::tilefold_device;
 
-/// A plan on contiguous copies of a problem's tensors.
+/// A plan on compact copies of a problem's tensors.
 pub(crate) struct HostPlan {
     plan: Mutex<Plan>,
     choice: Choice,
     turn: Arc<Mutex<()>>,
 }
 
-/// The bytes of a row, and where each one starts.
+/// The layout with one entry of each axis that is broadcast.
+fn distinct(layout: &Layout) -> Result<Layout> {
+    let mut repeated = (0..layout.shape().len()).filter(|&axis| layout.strides()[axis] == 0);
+    repeated.try_fold(layout.clone(), |layout, axis| layout.narrow(axis, 0..layout.shape()[axis].min(1)))
+}
+
+/// The layout of a copy, which has no gaps and stays broadcast.
+fn compact(layout: &Layout) -> Result<Layout> {
+    let stored = Layout::contiguous(layout.dtype(), distinct(layout)?.shape());
+    let stride = |axis: usize| if stored.shape()[axis] < layout.shape()[axis] { 0 } else { stored.strides()[axis] };
+    Layout::strided(layout.dtype(), layout.shape(), &Vec::from_iter((0..layout.shape().len()).map(stride)), 0)
+}
+
+/// The bytes of a row, and where each distinct one starts.
 fn rows(layout: &Layout) -> Result<(usize, Vec<usize>)> {
     if layout.elements() == 0 {
         return Ok((0, Vec::new()));
     }
-    let (last, size) = (layout.shape().len() - 1, layout.dtype().size());
-    let starts = layout.select(last, 0)?.positions().map(|position| position * size).collect();
+    let size = layout.dtype().size();
+    let Some(last) = layout.shape().len().checked_sub(1) else { return Ok((size, vec![0])) };
+    let starts = distinct(layout)?.select(last, 0)?.positions().map(|position| position * size).collect();
     Ok((layout.shape()[last] * size, starts))
 }
 
 impl HostPlan {
     pub fn new(device: &tilefold_device, problem: &Problem) -> Result<Self> {
-        let contiguous = problem.layouts().map(|layout| Layout::contiguous(layout.dtype(), layout.shape()));
-        let plan = device.device.plan(&Problem::new(problem.operation(), contiguous, problem.options())?)?;
+        let copies =
+            problem.layouts().iter().map(|(role, layout)| Ok((role, compact(layout)?))).collect::<Result<_>>()?;
+        let plan = device.device.plan(&Problem::new(problem.operation(), copies, problem.options())?)?;
         Ok(HostPlan { choice: *plan.choice(), plan: Mutex::new(plan), turn: device.turn.clone() })
     }
 

@@ -16,7 +16,7 @@ pub const TILEFOLD_ALIGN_BOTTOM_RIGHT: tilefold_alignment = 0;
 pub const TILEFOLD_ALIGN_TOP_LEFT: tilefold_alignment = 1;
 
 /// The struct's size in the first version, and a size that no version will reach.
-const SIZES: std::ops::RangeInclusive<usize> = 96 + size_of::<usize>()..=4096;
+const SIZES: std::ops::RangeInclusive<usize> = 112 + size_of::<usize>()..=4096;
 
 /// How to attend. Zero is every field's default, so start from `{.size = sizeof(tilefold_options)}`. A flag is on unless
 /// it is 0. Later versions only append fields.
@@ -67,6 +67,14 @@ pub struct tilefold_options {
     pub max_key_len: u32,
     /// Into how many parts to split each sequence's keys, or 0 to let the planner pick.
     pub splits: u32,
+    /// The length of the chunks within which queries see keys, as in Llama 4, or 0 for none.
+    pub chunk: u32,
+    /// The queries that one entry of a "block_mask" stands for.
+    pub block_queries: u32,
+    /// The keys that it stands for: a multiple of 16.
+    pub block_keys: u32,
+    /// For a cache without "v_cache": how many of each key's first elements are also its value, as in DeepSeek's MLA.
+    pub latent: u32,
     /// Must be 0.
     pub reserved: u32,
     /// The kernel family to use, such as "mma", or null to let the device pick.
@@ -128,6 +136,9 @@ fn translate(given: &tilefold_options) -> Result<Options> {
             left: side("window_left", given.window_left)?,
             right: side("window_right", given.window_right)?,
         },
+        chunk: nonzero(given.chunk),
+        block_size: Some([given.block_queries, given.block_keys]).filter(|&size| size != [0, 0]),
+        latent: nonzero(given.latent),
         softcap: (given.softcap != 0.0).then_some(given.softcap),
         dropout: (dropout.probability != 0.0).then_some(dropout),
         offsets: Offsets { query: given.query_offset, key: given.key_offset, head: given.head_offset },
@@ -174,6 +185,9 @@ mod tests {
             (|c| c.max_query_len = 3, |o| o.max_query_len = Some(3)),
             (|c| c.max_key_len = 3, |o| o.max_key_len = Some(3)),
             (|c| c.splits = 3, |o| o.splits = Some(3)),
+            (|c| c.chunk = 3, |o| o.chunk = Some(3)),
+            (|c| (c.block_queries, c.block_keys) = (3, 16), |o| o.block_size = Some([3, 16])),
+            (|c| c.latent = 3, |o| o.latent = Some(3)),
             (|c| c.kernels = c"mma".as_ptr(), |o| o.kernels = Some(tilefold::Family::Mma)),
         ];
         for (in_c, in_rust) in changes {

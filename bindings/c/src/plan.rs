@@ -16,7 +16,8 @@ use crate::tensor::{describe, tilefold_tensor};
 pub type tilefold_operation = u32;
 /// "out", and "lse" if it is given, from "q" and either "k" and "v" or a cache. Given both, it appends them first.
 pub const TILEFOLD_OPERATION_FORWARD: tilefold_operation = 1;
-/// "dq", "dk" and "dv", and "dsinks" if there are "sinks", from a forward call's tensors and options, and "dout".
+/// "dq", "dk" and "dv", "dsinks" if there are "sinks", and "dbias" if it is given, from a forward call's tensors and
+/// options, and "dout".
 pub const TILEFOLD_OPERATION_BACKWARD: tilefold_operation = 2;
 /// The "out" and "lse" of attention over two disjoint sets of keys, from "out_a", "lse_a", "out_b" and "lse_b".
 pub const TILEFOLD_OPERATION_MERGE: tilefold_operation = 3;
@@ -29,7 +30,8 @@ pub const TILEFOLD_OPERATION_COPY_PAGES: tilefold_operation = 5;
 pub type tilefold_stage = u32;
 /// Everything.
 pub const TILEFOLD_STAGE_ALL: tilefold_stage = 0;
-/// Only checking the lengths and pages, and dividing the work. An engine does this once a step for all its layers.
+/// Only checking the lengths and pages, packing a boolean mask and dividing the work. An engine does this once a step for
+/// all its layers.
 pub const TILEFOLD_STAGE_PREPARE: tilefold_stage = 1;
 /// Only the arithmetic. The workspace must hold what this plan last prepared in it; otherwise the behaviour is undefined.
 pub const TILEFOLD_STAGE_COMPUTE: tilefold_stage = 2;

@@ -16,6 +16,12 @@ pub const TILEFOLD_DTYPE_BF16: tilefold_dtype = 2;
 pub const TILEFOLD_DTYPE_F32: tilefold_dtype = 3;
 /// Lengths, page numbers and slots.
 pub const TILEFOLD_DTYPE_I32: tilefold_dtype = 4;
+/// 8-bit floats that reach 448, for caches. CUDA calls them `__nv_fp8_e4m3`.
+pub const TILEFOLD_DTYPE_E4M3: tilefold_dtype = 5;
+/// `int8_t`, for caches.
+pub const TILEFOLD_DTYPE_I8: tilefold_dtype = 6;
+/// One byte that is true unless it is 0, for masks.
+pub const TILEFOLD_DTYPE_BOOL: tilefold_dtype = 7;
 
 /// Far more than any tensor has. It keeps a stray number from being followed through memory.
 const MOST_AXES: u64 = 16;
@@ -31,7 +37,7 @@ pub struct tilefold_tensor {
     pub dtype: tilefold_dtype,
     /// How many axes it has.
     pub rank: u32,
-    /// The length of each axis.
+    /// The length of each axis. It may be null if there is none, as for one scale.
     pub shape: *const i64,
     /// The step along each axis, in elements; or null for row-major with no gaps. The last step must be 1.
     pub strides: *const i64,
@@ -97,10 +103,13 @@ pub(crate) unsafe fn describe<'a>(tensors: *const tilefold_tensor, count: usize)
             TILEFOLD_DTYPE_BF16 => DType::Bf16,
             TILEFOLD_DTYPE_F32 => DType::F32,
             TILEFOLD_DTYPE_I32 => DType::I32,
+            TILEFOLD_DTYPE_E4M3 => DType::E4m3,
+            TILEFOLD_DTYPE_I8 => DType::I8,
+            TILEFOLD_DTYPE_BOOL => DType::Bool,
             other => return Err(Error::invalid(role.name(), format!("dtype {other}"), "a TILEFOLD_DTYPE_ constant")),
         };
         Error::check_limit(format_args!("the rank of `{role}`"), tensor.rank.into(), MOST_AXES)?;
-        if tensor.shape.is_null() {
+        if tensor.shape.is_null() && tensor.rank > 0 {
             return Err(Error::invalid(role.name(), "a null shape", "the length of each axis"));
         }
         // SAFETY: the caller's promise.

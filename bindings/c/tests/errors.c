@@ -59,6 +59,9 @@ static void bad_options(void) {
     INVALID(forward(OPTIONS(.has_window = 1, .window_left = -2)), "window_left");
     INVALID(forward(OPTIONS(.has_scale = 1, .scale = NAN)), "scale");
     INVALID(forward(OPTIONS(.dropout_probability = 1)), "dropout");
+    INVALID(forward(OPTIONS(.block_queries = 16)), "block_size");
+    INVALID(forward(OPTIONS(.block_queries = 16, .block_keys = 16)), "`block_mask`");
+    INVALID(forward(OPTIONS(.latent = 32)), "without a cache");
     INVALID(forward(OPTIONS(.kernels = "fastest")), "kernels");
 }
 

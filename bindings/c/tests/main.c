@@ -26,7 +26,9 @@ void *allocate(size_t bytes) {
     return allocations[slot];
 }
 
-static size_t size_of(tilefold_dtype dtype) { return dtype == TILEFOLD_DTYPE_BF16 ? 2 : 4; }
+static size_t size_of(tilefold_dtype dtype) {
+    return dtype >= TILEFOLD_DTYPE_E4M3 ? 1 : dtype == TILEFOLD_DTYPE_BF16 ? 2 : 4;
+}
 
 tilefold_tensor tensor(const char *name, tilefold_dtype dtype, uint32_t rank, const int64_t *shape) {
     tilefold_tensor made = {.name = name, .dtype = dtype, .rank = rank, .shape = shape};
@@ -70,7 +72,8 @@ double get(tilefold_tensor tensor, size_t n) {
     switch (tensor.dtype) {
     case TILEFOLD_DTYPE_BF16: return (Float){.bits = (uint32_t)((uint16_t *)tensor.data)[at] << 16}.value;
     case TILEFOLD_DTYPE_F32: return ((float *)tensor.data)[at];
-    default: return ((int32_t *)tensor.data)[at];
+    case TILEFOLD_DTYPE_I32: return ((int32_t *)tensor.data)[at];
+    default: return ((int8_t *)tensor.data)[at];
     }
 }
 
@@ -79,7 +82,8 @@ void set(tilefold_tensor tensor, size_t n, double value) {
     switch (tensor.dtype) {
     case TILEFOLD_DTYPE_BF16: ((uint16_t *)tensor.data)[at] = (Float){.value = value}.bits >> 16; break;
     case TILEFOLD_DTYPE_F32: ((float *)tensor.data)[at] = value; break;
-    default: ((int32_t *)tensor.data)[at] = value;
+    case TILEFOLD_DTYPE_I32: ((int32_t *)tensor.data)[at] = value; break;
+    default: ((int8_t *)tensor.data)[at] = value;
     }
 }
 

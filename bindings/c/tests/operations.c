@@ -92,6 +92,43 @@ static void a_paged_cache_is_written_copied_appended_to_and_read(void) {
     OK(tilefold_device_check(device));
 }
 
+// Each says that a query sees itself and the 9 keys before it.
+static void a_mask_and_a_bias_are_broadcast(void) {
+    tilefold_tensor q = TENSOR("q", BF16, 1, S, H, D), k = TENSOR("k", BF16, 1, S, HKV, D);
+    tilefold_tensor v = TENSOR("v", BF16, 1, S, HKV, D), wanted = naive(q, k, v, 0.125, 9);
+    tilefold_tensor mask = TENSOR("mask", BOOL, 1, 1, S, S), bias = TENSOR("bias", F32, S, S);
+    for (int n = 0; n < S * S; n++) {
+        int is_seen = n % S <= n / S && n % S >= n / S - 9;
+        set(mask, n, is_seen), set(bias, n, is_seen ? 3 : -INFINITY);
+    }
+    tilefold_tensor patterns[] = {view("mask", mask, 0, AXES(1, H, S, S), AXES(0, 0, S, 1)), bias};
+    for (size_t n = 0; n < COUNT(patterns); n++) {
+        tilefold_tensor t[] = {q, k, v, patterns[n], TENSOR("out", BF16, 1, S, H, D)};
+        OK(call(TILEFOLD_OPERATION_FORWARD, ALL(t), NULL));
+        CHECK(error(t[4], wanted) < TOLERANCE);
+    }
+}
+
+static void an_8_bit_latent_cache_is_written_and_read_under_one_scale(void) {
+    tilefold_tensor q = TENSOR("q", BF16, 1, 1, H, D), k = TENSOR("k", BF16, S, HKV, D);
+    // Both types hold these, once they are divided by the scale.
+    for (size_t n = 0; n < elements(k); n++) set(k, n, round(get(k, n) * 4) / 4);
+    tilefold_tensor slots = TENSOR("slot_mapping", I32, S), length = TENSOR("cache_seqlens", I32, 1);
+    tilefold_tensor scale = tensor("k_scale", TILEFOLD_DTYPE_F32, 0, NULL);
+    for (int n = 0; n < S; n++) set(slots, n, n);
+    set(length, 0, S), set(scale, 0, 0.25), set(k, 0, 0.25);
+    tilefold_tensor caches[] = {TENSOR("k_cache", E4M3, 1, S, HKV, D), TENSOR("k_cache", I8, 1, S, HKV, D)};
+    const int bits_of_one[] = {0x38, 1};
+    for (size_t n = 0; n < COUNT(caches); n++) {
+        tilefold_tensor write[] = {k, caches[n], slots, scale};
+        OK(call(TILEFOLD_OPERATION_WRITE_CACHE, ALL(write), NULL));
+        CHECK(get(caches[n], 0) == bits_of_one[n]);
+        tilefold_tensor t[] = {q, caches[n], length, scale, TENSOR("out", BF16, 1, 1, H, D)};
+        OK(call(TILEFOLD_OPERATION_FORWARD, ALL(t), OPTIONS(.latent = D)));
+        CHECK(error(t[4], naive(q, k, k, 0.125, S)) < TOLERANCE);
+    }
+}
+
 static void empty_tensors_need_no_memory(void) {
     tilefold_tensor none = {"k", NULL, TILEFOLD_DTYPE_BF16, 4, AXES(1, 0, HKV, D), NULL};
     tilefold_tensor t[] = {TENSOR("q", BF16, 1, S, H, D), none, named("v", none), TENSOR("out", BF16, 1, S, H, D)};
@@ -139,6 +176,8 @@ void test_operations(void) {
     strided_views_are_honoured_and_their_gaps_left_alone();
     two_halves_merge_into_the_whole();
     a_paged_cache_is_written_copied_appended_to_and_read();
+    a_mask_and_a_bias_are_broadcast();
+    an_8_bit_latent_cache_is_written_and_read_under_one_scale();
     empty_tensors_need_no_memory();
     threads_share_a_plan_and_keep_their_own_errors();
 }

@@ -33,7 +33,7 @@ tilefold_tensor named(const char *name, tilefold_tensor tensor);
 // Part of a tensor's memory, from element `start` on.
 tilefold_tensor view(const char *name, tilefold_tensor of, int64_t start, const int64_t *shape, const int64_t *strides);
 size_t elements(tilefold_tensor tensor);
-// Element n, counted in row-major order.
+// Element n, counted in row-major order. One of e4m3 is its bits.
 double get(tilefold_tensor tensor, size_t n);
 void set(tilefold_tensor tensor, size_t n, double value);
 // The norm of the difference, over the norm of `wanted`.

@@ -14,8 +14,13 @@ use crate::convert::failed;
 use crate::{Fresh, Step};
 
 /// Each input that has a gradient, and that gradient.
-const GRADIENTS: [(Role, Role); 4] =
-    [(Role::Q, Role::Dq), (Role::K, Role::Dk), (Role::V, Role::Dv), (Role::Sinks, Role::Dsinks)];
+const GRADIENTS: [(Role, Role); 5] = [
+    (Role::Q, Role::Dq),
+    (Role::K, Role::Dk),
+    (Role::V, Role::Dv),
+    (Role::Sinks, Role::Dsinks),
+    (Role::Bias, Role::Dbias),
+];
 
 /// What the links of one call share.
 struct Saved {
@@ -52,9 +57,10 @@ pub fn record(inputs: &Tensors<&Tensor>, options: &Options, mut results: Tensors
     let tracked = inputs.iter().filter(|(_, tensor)| tensor.track_op() && tensor.dtype().is_float());
     let mut waiting: Vec<_> = tracked.map(|(role, &tensor)| (Input::Tensor(role), tensor.clone())).collect();
     let Some((_, any)) = waiting.first().cloned() else { return Ok(out.into()) };
+    let bias_gradient = inputs.get(Role::Bias).is_some_and(|bias| bias.track_op());
     let saved = Arc::new(Saved {
         tensors: inputs.map(|tensor| tensor.detach()).with(Role::Lse, lse.into()),
-        options: Options { f32_output: false, ..*options },
+        options: Options { f32_output: false, bias_gradient, ..*options },
         gradients: Mutex::default(),
     });
     let mut is_first = true;

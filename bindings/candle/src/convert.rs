@@ -19,8 +19,11 @@ pub fn adopt(role: Role, tensor: &Tensor, device: &Device) -> Result<(Tensor, La
         DType::BF16 => tilefold::DType::Bf16,
         DType::F32 => tilefold::DType::F32,
         DType::I32 | DType::U32 | DType::I64 => tilefold::DType::I32,
+        DType::U8 => tilefold::DType::Bool,
+        DType::F8E4M3 => tilefold::DType::E4m3,
         other => {
-            return refuse(format!("dtype {}", other.as_str()), "f16, bf16 or f32, or u32, i32 or i64 indices".into());
+            let expected = "f16, bf16 or f32; u32, i32 or i64 for an index, u8 for a mask, or f8e4m3 for a cache";
+            return refuse(format!("dtype {}", other.as_str()), expected.into());
         }
     };
     let mut tensor = tensor.detach();
@@ -30,17 +33,29 @@ pub fn adopt(role: Role, tensor: &Tensor, device: &Device) -> Result<(Tensor, La
     }
     // A cache is too large to copy, and may be written.
     if tensor.stride().last().is_some_and(|&step| step != 1) && !matches!(role, Role::KCache | Role::VCache) {
-        tensor = tensor.contiguous()?;
+        let is_pattern = role == Role::Bias || Role::MASKS.contains(&role);
+        tensor = if is_pattern {
+            distinct(&tensor)?.contiguous()?.broadcast_as(tensor.shape())?
+        } else {
+            tensor.contiguous()?
+        };
     }
     let layout = Layout::strided(dtype, tensor.dims(), tensor.stride(), 0).map_err(failed)?;
     Ok((tensor, layout))
 }
 
-/// The dtype of a result.
+/// One entry of each leading axis that is broadcast, so that a copy is no larger than it has to be.
+pub fn distinct(tensor: &Tensor) -> Result<Tensor> {
+    let mut repeated = (0..tensor.rank().saturating_sub(1)).filter(|&axis| tensor.stride()[axis] == 0);
+    repeated.try_fold(tensor.clone(), |part, axis| part.narrow(axis, 0, tensor.dims()[axis].min(1)))
+}
+
+/// The dtype of a result, or of a cache.
 pub fn float(layout: &Layout) -> DType {
     match layout.dtype() {
         tilefold::DType::F16 => DType::F16,
         tilefold::DType::Bf16 => DType::BF16,
+        tilefold::DType::E4m3 => DType::F8E4M3,
         _ => DType::F32,
     }
 }

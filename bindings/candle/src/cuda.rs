@@ -45,6 +45,8 @@ macro_rules! on_slice {
             CudaStorageSlice::F32(slice) => slice.$($call)*,
             CudaStorageSlice::I32(slice) => slice.$($call)*,
             CudaStorageSlice::U32(slice) => slice.$($call)*,
+            CudaStorageSlice::U8(slice) => slice.$($call)*,
+            CudaStorageSlice::F8E4M3(slice) => slice.$($call)*,
             _ => unreachable!("the tensor's dtype was checked"),
         }
     };
@@ -154,7 +156,7 @@ impl Prepared {
     }
 }
 
-/// `given` are the caller's own tensors, by which a later layer is known to have the same lengths.
+/// `given` are the caller's own tensors, by which a later layer is known to have the same lengths and mask.
 pub fn run(
     prepared: &mut Vec<Prepared>,
     device: &CudaDevice,

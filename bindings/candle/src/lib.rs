@@ -32,8 +32,8 @@ use crate::convert::failed;
 
 /// Attention, as `[B, Sq, H, Dv]`, or `[Tq, H, Dv]` when packed. [`Role`] lists the tensors that it takes.
 ///
-/// Gradients flow to `q`, `k`, `v` and `sinks`, except through a cache. Given a cache as well as `k` and `v`, it appends
-/// them to the cache in place.
+/// Gradients flow to `q`, `k`, `v`, `sinks` and `bias`, except through a cache. Given a cache as well as `k` and `v`, it
+/// appends them to the cache in place. A mask is u8, and not 0 where a key is seen.
 pub fn attention(inputs: &Tensors<&Tensor>, options: &Options) -> Result<Tensor> {
     Step::new().attention(inputs, options)
 }
@@ -49,10 +49,10 @@ pub fn check(device: &Device) -> Result<()> {
     }
 }
 
-/// One forward pass of a model. On CUDA, layers with the same shapes, options and index tensors share a plan, and the
-/// work of checking the lengths and dividing the batch.
+/// One forward pass of a model. On CUDA, layers with the same shapes, options, index tensors and mask share a plan, and
+/// the work of checking the lengths, packing the mask and dividing the batch.
 ///
-/// Make a new one for each pass, since it does not see an index tensor being changed in place.
+/// Make a new one for each pass, since it does not see an index tensor or a mask being changed in place.
 #[derive(Debug, Default)]
 pub struct Step {
     #[cfg(feature = "cuda")]

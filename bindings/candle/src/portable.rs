@@ -6,7 +6,7 @@ use candle_core::{CpuStorage, Device, InplaceOp1, Layout, Result, Storage, Tenso
 use tilefold::{HostTensor, Problem, Tensors};
 
 use crate::Fresh;
-use crate::convert::{failed, float};
+use crate::convert::{distinct, failed, float};
 
 /// Locked for a whole call, so that a bad index is reported to the thread that gave it.
 static DEVICE: Mutex<Option<tilefold::Device>> = Mutex::new(None);
@@ -20,18 +20,20 @@ macro_rules! bytes {
             CpuStorage::F32(data) => $cast(data),
             CpuStorage::I32(data) => $cast(data),
             CpuStorage::U32(data) => $cast(data),
+            CpuStorage::U8(data) => $cast(data),
+            CpuStorage::F8E4M3(data) => $cast(data),
             _ => unreachable!("the tensor's dtype was checked"),
         }
     };
 }
 
 fn to_host(tensor: &Tensor, dtype: tilefold::DType) -> Result<HostTensor> {
-    let tensor = tensor.contiguous()?.to_device(&Device::Cpu)?;
+    let tensor = distinct(tensor)?.contiguous()?.to_device(&Device::Cpu)?.broadcast_as(tensor.shape())?;
     let (storage, layout) = tensor.storage_and_layout();
     let Storage::Cpu(storage) = &*storage else { unreachable!("the tensor is on the CPU") };
     let all: &[u8] = bytes!(storage, bytemuck::cast_slice);
     let bytes = all.get(layout.start_offset() * dtype.size()..).unwrap_or_default();
-    let layout = tilefold::Layout::contiguous(dtype, tensor.dims());
+    let layout = tilefold::Layout::strided(dtype, tensor.dims(), tensor.stride(), 0).map_err(failed)?;
     HostTensor::from_bytes(layout.clone(), bytes[..layout.bytes() as usize].to_vec()).map_err(failed)
 }
 

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use candle_core::DType::{BF16, F16, F32, I64};
+use candle_core::DType::{BF16, F8E4M3, F16, F32, I64};
 use candle_core::{D, DType, Device, IndexOp, Result, Tensor, Var};
 use tilefold_candle::{Options, Role, Step, Tensors, Window, attention, check};
 
@@ -31,8 +31,12 @@ fn variable(shape: &[usize], dtype: DType, seed: u64, device: &Device) -> Result
     Ok(Var::from_tensor(&random(shape, dtype, seed, device)?)?.into_inner())
 }
 
-/// Causal attention on `[B, S, H, D]` in f32, as a candle model writes it.
 fn plain(q: &Tensor, k: &Tensor, v: &Tensor, sinks: Option<&Tensor>, options: &Options) -> Result<Tensor> {
+    biased([q, k, v], sinks, None, options)
+}
+
+/// Attention on `[B, S, H, D]` in f32, as a candle model writes it.
+fn biased([q, k, v]: [&Tensor; 3], sinks: Option<&Tensor>, bias: Option<&Tensor>, options: &Options) -> Result<Tensor> {
     let ((batch, queries, heads, dim), keys) = (q.dims4()?, k.dim(1)?);
     let by_head = |x: &Tensor| {
         let x = x.to_dtype(F32)?.transpose(1, 2)?.contiguous()?;
@@ -44,8 +48,11 @@ fn plain(q: &Tensor, k: &Tensor, v: &Tensor, sinks: Option<&Tensor>, options: &O
     if let Some(cap) = options.softcap.map(f64::from) {
         scores = ((scores / cap)?.tanh()? * cap)?;
     }
-    let sees =
-        |position: usize, key: usize| key <= position && position - key <= options.window.left.unwrap_or(!0) as usize;
+    if let Some(bias) = bias {
+        scores = scores.broadcast_add(&bias.to_dtype(F32)?)?;
+    }
+    let left = options.window.left.unwrap_or(!0) as usize;
+    let sees = |position: usize, key: usize| !options.causal || key <= position && position - key <= left;
     let mask = (0..queries * keys).map(|n| if sees(n / keys + keys - queries, n % keys) { 0.0 } else { f32::MIN });
     scores = scores.broadcast_add(&Tensor::from_vec(mask.collect(), (queries, keys), q.device())?)?;
     let weights = scores.exp()?;
@@ -206,6 +213,65 @@ fn layers_of_a_step_append_to_their_paged_caches_and_read_them() {
 }
 
 #[test]
+fn a_broadcast_bias_has_a_gradient() {
+    on_each_device(|device| {
+        let ([q, k, v], stored) = (qkv(&[2, 37], &[2, 50], BF16, device)?, variable(&[4, 50, 37], BF16, 4, device)?);
+        for bias in [stored.t()?, stored.t()?.broadcast_left(2)?] {
+            let out = attention(&Tensors::qkv(&q, &k, &v).with(Role::Bias, &bias), &Options::causal())?;
+            assert_matches(
+                &out,
+                &biased([&q, &k, &v], None, Some(&bias), &Options::causal())?,
+                &[&q, &k, &v, &stored],
+            )?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn masks_chunks_and_prefixes_match() {
+    on_each_device(|device| {
+        let [q, k, v] = qkv(&[1, 37], &[1, 50], BF16, device)?;
+        let mask = |sees: fn(usize, usize) -> bool| {
+            Tensor::from_iter((0..37 * 50).map(|n| u8::from(sees(n / 50 + 13, n % 50))), device)?.reshape((37, 50))
+        };
+        let (scattered, prefix) = (mask(|position, key| position * key % 3 == 0)?, Tensor::new(&[30u32], device)?);
+        let (spread, chunked) = (scattered.broadcast_left((1, 4))?, Options { chunk: Some(9), ..Options::default() });
+        let (inputs, mut step) = (|| Tensors::qkv(&q, &k, &v), Step::new());
+        let others = scattered.eq(0u8)?.maximum(&mask(|_, key| key == 0)?)?.broadcast_left((1, 4))?;
+        for (inputs, options, seen) in [
+            (inputs().with(Role::Mask, &spread), Options::default(), scattered.clone()),
+            (inputs().with(Role::Mask, &others), Options::default(), others.clone()),
+            (inputs(), chunked, mask(|position, key| position / 9 == key / 9)?),
+            (inputs().with(Role::PrefixLens, &prefix), Options::causal(), mask(|at, key| key <= at || key < 30)?),
+        ] {
+            let wanted = biased([&q, &k, &v], None, Some(&seen.to_dtype(F32)?.log()?), &Options::default())?;
+            assert_close(&step.attention(&inputs, &options)?, &wanted, 6e-3);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn an_8_bit_latent_cache_is_appended_to_and_read() {
+    on_each_device(|device| {
+        // On the CPU, since candle converts to f8e4m3 only on some GPUs.
+        let narrow = |x: &Tensor| x.to_device(&Device::Cpu)?.to_dtype(F32)?.to_dtype(F8E4M3);
+        let cache = narrow(&random(&[1, 16, 2, 64], F32, 5, device)?)?.to_device(device)?;
+        let [q, k, _] = qkv(&[1, 1], &[1, 1], BF16, device)?;
+        let (lengths, scale) = (Tensor::new(&[15u32], device)?, Tensor::new(0.5f32, device)?);
+        let inputs = [(Role::Q, &q), (Role::K, &k), (Role::KCache, &cache), (Role::CacheSeqlens, &lengths)];
+        let inputs = Tensors::from_iter(inputs).with(Role::KScale, &scale);
+        let out = attention(&inputs, &Options { latent: Some(32), ..Options::causal() })?;
+        let stored = cache.to_device(&Device::Cpu)?.to_dtype(F32)?;
+        assert_close(&stored.i((.., 15..))?, &narrow(&(&k * 2.0)?)?, 0.0);
+        let keys = (stored * 0.5)?.to_device(device)?;
+        assert_close(&out, &plain(&q, &keys, &keys.narrow(3, 0, 32)?, None, &Options::causal())?, 6e-3);
+        Ok(())
+    });
+}
+
+#[test]
 fn no_queries_give_an_empty_result() {
     on_each_device(|device| {
         let (q, k) = (Tensor::zeros((1, 0, 4, 64), BF16, device)?, random(&[1, 5, 2, 64], BF16, 1, device)?);
@@ -222,6 +288,7 @@ fn bad_input_is_named() {
         assert_fails(attention(&Tensors::new(), &Options::causal()), "`q`");
         assert_fails(with(Role::K, &k.to_dtype(DType::F64)?), "`k`: found dtype f64");
         assert_fails(with(Role::V, &v.i((.., 1..))?), "`v`: found shape");
+        assert_fails(with(Role::Mask, &Tensor::ones((37, 49), DType::U8, device)?), "`mask`: found shape");
         assert_fails(with(Role::Out, &q), "`out`");
         assert_fails(with(Role::AlibiSlopes, &variable(&[4], F32, 1, device)?)?.backward(), "`alibi_slopes`");
         if device.is_cuda() {

@@ -86,6 +86,39 @@ impl<'py> Call<'py> {
         self.lengths.extend(is_length(role).then(|| tensor.clone()));
     }
 
+    fn find(&self, role: Role) -> Option<(&Geometry, u64)> {
+        let n = self.request.inputs.iter().position(|input| input.0 == role)?;
+        Some((&self.request.inputs[n].1, self.addresses[n].1))
+    }
+
+    /// The width of `part`, if it is a view of the first columns of `whole`.
+    fn shared_width(&self, part: Role, whole: Role) -> Option<usize> {
+        let ((part, at), (whole, start)) = (self.find(part)?, self.find(whole)?);
+        (at == start && at != 0 && part.starts(whole)).then(|| part.width())
+    }
+
+    /// Leaves out a `v_cache` that is the first columns of `k_cache`, so that each page is read, and written, once.
+    pub fn find_latent(&mut self) -> Result<()> {
+        use Role::*;
+        let Some(width) = self.shared_width(VCache, KCache) else { return Ok(()) };
+        let differs = |part, whole, width| self.find(part).is_some() && self.shared_width(part, whole) != width;
+        if differs(V, K, Some(width)) {
+            let expected = "none, or a view of the first columns of `k`, as `v_cache` is of `k_cache`";
+            return Err(Error::invalid(V.name(), "a tensor of its own", expected));
+        }
+        let scale = self.find(KScale).map(|(scale, _)| scale.width());
+        if self.find(VScale).is_some() && (scale.is_none() || differs(VScale, KScale, scale)) {
+            // Elements can be read under two scales, but written under only one.
+            let expected = "none, or `k_scale` itself, since `v_cache` is a view of `k_cache`";
+            return self.find(K).map_or(Ok(()), |_| Err(Error::invalid(VScale.name(), "a scale of its own", expected)));
+        }
+        if self.request.settings.share_keys(width) {
+            self.request.inputs.retain(|input| !matches!(input.0, V | VCache | VScale));
+            self.addresses.retain(|input| !matches!(input.0, V | VCache | VScale));
+        }
+        Ok(())
+    }
+
     /// Allocates the results.
     pub fn allocate(&mut self, results: &[Output]) -> PyResult<Bound<'py, PyTuple>> {
         let py = self.first.py();
@@ -105,7 +138,8 @@ impl<'py> Call<'py> {
 /// Whether the prepare stage reads a tensor.
 pub fn is_length(role: Role) -> bool {
     use Role::*;
-    matches!(role, CuSeqlensQ | CuSeqlensK | CacheSeqlens | CacheBatchIdx | CacheLeftpad | BlockTable)
+    matches!(role, CuSeqlensQ | CuSeqlensK | CacheSeqlens | CacheBatchIdx | CacheLeftpad | BlockTable | PrefixLens)
+        || Role::MASKS.contains(&role)
 }
 
 /// The error for a tensor whose elements tilefold does not know.

@@ -146,9 +146,9 @@ struct Prepared {
 
 /// What the layers of one decoding step share.
 ///
-/// A call on a cache starts by checking its lengths and pages and dividing its work, on the GPU. Calls that are given the
-/// same `Schedule` do that once for all that have the same shapes, options, stream, and length and page tensors. Make a
-/// new one whenever the values in those tensors change.
+/// A call starts by checking its lengths and pages, packing its mask and dividing its work, on the GPU. Calls that are given
+/// the same `Schedule` do that once for all that have the same shapes, options, stream, and length, page and mask tensors.
+/// Make a new one whenever the values in those tensors change.
 #[pyclass(frozen, module = "tilefold")]
 #[derive(Default)]
 pub struct Schedule {

@@ -52,10 +52,13 @@ impl Element {
 
     fn dtype(self) -> Option<DType> {
         match (self.code, self.bits, self.lanes) {
+            (0, 8, 1) => Some(DType::I8),
             (0, 32, 1) => Some(DType::I32),
             (2, 16, 1) => Some(DType::F16),
             (2, 32, 1) => Some(DType::F32),
             (4, 16, 1) => Some(DType::Bf16),
+            (6, 8, 1) => Some(DType::Bool),
+            (10, 8, 1) => Some(DType::E4m3),
             _ => None,
         }
     }
@@ -205,6 +208,21 @@ impl Geometry {
     /// The layout, if tilefold has the dtype.
     pub fn layout(&self) -> Option<Layout> {
         Layout::strided(self.dtype?, &self.shape[..self.axes], &self.strides[..self.axes], 0).ok()
+    }
+
+    /// The length of the last axis.
+    pub fn width(&self) -> usize {
+        self.axes.checked_sub(1).map_or(1, |last| self.shape[last])
+    }
+
+    /// Whether this tensor, if it had the address of `whole`, would be the start of each of its rows.
+    pub fn starts(&self, whole: &Geometry) -> bool {
+        let same =
+            |n: usize| self.shape[n] == whole.shape[n] && (self.shape[n] <= 1 || self.strides[n] == whole.strides[n]);
+        (self.dtype, self.axes) == (whole.dtype, whole.axes)
+            && (1..=whole.width()).contains(&self.width())
+            && self.has_rows()
+            && (0..self.axes.saturating_sub(1)).all(same)
     }
 
     /// Whether the last axis is contiguous.

@@ -54,7 +54,7 @@ impl Operator {
     }
 
     /// The same for a call that has not been through PyTorch's dispatcher. It also returns `None` for whatever that, or a
-    /// conversion, has to see first: subclasses, tensors that need gradients, and other dtypes.
+    /// conversion, has to see first: subclasses, tensors that need gradients, other dtypes, and masks to broadcast.
     fn shortcut<'py>(
         &self,
         tensors: &Bound<'py, PyTuple>,
@@ -71,11 +71,8 @@ impl Operator {
                 return Ok(None);
             }
         }
-        let needs_widening = |(role, geometry): &(Role, Geometry)| {
-            matches!(role, Role::Sinks | Role::AlibiSlopes) && geometry.dtype != Some(DType::F32)
-        };
         match self.read(tensors, settings, wants_lse) {
-            Ok(Some(call)) if !call.request.inputs.iter().any(needs_widening) => launch(call, schedule),
+            Ok(Some(call)) if !needs_converting(&call.request.inputs) => launch(call, schedule),
             _ => Ok(None),
         }
     }
@@ -108,7 +105,8 @@ impl Operator {
             match role {
                 Some(role) if found.geometry.dtype.is_some() => call.add(role, &tensor, &found),
                 Some(role) => {
-                    return Err(unknown_dtype(role.name(), &tensor, "f16, bf16 or f32; for an index, i32")?.into());
+                    let expected = "f16, bf16 or f32; i32 for an index, bool for a mask, or e4m3 or i8 for a cache";
+                    return Err(unknown_dtype(role.name(), &tensor, expected)?.into());
                 }
                 None if found.is_seed => call.seed = Some(found.address),
                 None => return Err(unknown_dtype(SEED, &tensor, "one int64, with no axes")?.into()),
@@ -117,8 +115,19 @@ impl Operator {
         if call.request.settings.drops() && call.seed.is_none() {
             return Err(Error::invalid(SEED, "nothing", "a tensor, since there is dropout").into());
         }
+        call.find_latent()?;
         Ok(Some(call))
     }
+}
+
+/// Whether there is work for `_inputs.py`.
+fn needs_converting(inputs: &[(Role, Geometry)]) -> bool {
+    inputs.iter().any(|(role, geometry)| match role {
+        Role::Sinks | Role::AlibiSlopes | Role::KScale | Role::VScale => geometry.dtype != Some(DType::F32),
+        Role::Bias if ![Some(DType::F32), inputs[0].1.dtype].contains(&geometry.dtype) => true,
+        Role::Bias | Role::Mask | Role::BlockMask => geometry.width() == 1,
+        _ => false,
+    })
 }
 
 fn launch<'py>(call: Call<'py>, schedule: Option<&Schedule>) -> Outcome<Option<Bound<'py, PyTuple>>> {

@@ -78,6 +78,10 @@ settings! {
     num_splits: i64 = "SymInt",
     kernels: Option<String> = "str?",
     tile: Option<String> = "str?",
+    chunk: Option<i64> = "SymInt?",
+    block_size: Option<[i64; 2]> = "SymInt[]?",
+    latent: Option<i64> = "SymInt?",
+    bias_gradient: Flag = "bool",
 }
 
 fn mistyped(name: &str, why: PyErr, py: Python) -> PyErr {
@@ -102,6 +106,11 @@ impl Settings {
         self.dropout_p.get() != 0.0
     }
 
+    /// Takes the values from the keys' first elements, unless the caller has said how many. Returns whether it does.
+    pub fn share_keys(&mut self, width: usize) -> bool {
+        *self.latent.get_or_insert(width as i64) == width as i64
+    }
+
     /// Whether it names kernels that only wgpu has.
     pub fn asks_for_wgpu(&self) -> bool {
         matches!(self.kernels.as_deref(), Some("core" | "matrix"))
@@ -113,6 +122,13 @@ impl Settings {
             causal: self.causal.0,
             alignment: if self.top_left.0 { Alignment::TopLeft } else { Alignment::BottomRight },
             window: Window { left: reach(self.window_left)?, right: reach(self.window_right)? },
+            chunk: self.chunk.map(|length| count("chunk", length)).transpose()?,
+            block_size: match self.block_size {
+                Some([queries, keys]) => Some([count("block_size", queries)?, count("block_size", keys)?]),
+                None => None,
+            },
+            latent: self.latent.map(|width| count("latent", width)).transpose()?,
+            bias_gradient: self.bias_gradient.0,
             softcap: self.softcap.map(Float::get).filter(|&cap| cap != 0.0),
             dropout: self.drops().then(|| Dropout { probability: self.dropout_p.get(), seed }),
             offsets: Offsets {

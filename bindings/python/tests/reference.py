@@ -8,12 +8,10 @@ import torch
 BOUNDS = {torch.float32: (2e-5, 1e-4), torch.float16: (1e-3, 3e-3), torch.bfloat16: (6e-3, 1.5e-2)}
 
 
-def dense(
-    q, k, v, *, scale=None, causal=False, alignment="bottom_right", window_size=(-1, -1), softcap=0.0, **per_head
-):
+def dense(q, k, v, *, scale=None, causal=False, alignment="bottom_right", window_size=(-1, -1), softcap=0.0, **tensors):
     """Returns (out, lse)."""
-    slopes, sinks = per_head.pop("alibi_slopes", None), per_head.pop("sinks", None)
-    assert not per_head
+    slopes, sinks, bias, mask = (tensors.pop(name, None) for name in ("alibi_slopes", "sinks", "bias", "mask"))
+    assert not tensors
     q, (k, v) = q.double(), (x.double().repeat_interleave(q.shape[2] // k.shape[2], 2) for x in (k, v))
     scores = torch.einsum("bihd,bjhd->bhij", q, k) * (q.shape[-1] ** -0.5 if scale is None else scale)
     if softcap:
@@ -22,6 +20,10 @@ def dense(
     ahead = torch.arange(k.shape[1], device=q.device) - torch.arange(q.shape[1], device=q.device)[:, None] - first
     if slopes is not None:
         scores = scores - slopes.double()[..., None, None] * ahead.abs()
+    if bias is not None:
+        scores = scores + bias.double()
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -torch.inf)
     left, right = (torch.inf if reach == -1 else reach for reach in window_size)
     scores = scores.masked_fill((ahead < -left) | (ahead > (0 if causal else right)), -torch.inf)
     logits = scores if sinks is None else torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)

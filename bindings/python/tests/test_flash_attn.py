@@ -166,6 +166,19 @@ def test_version_3_appends_a_mixed_batch_to_pages(rand, ints):
     assert_close(out[None, 1:], reference.cached(q[None, 1:], *caches, ints(18), table[1:], causal=True))
 
 
+def test_version_3_takes_chunks_and_qv(qkv, rand, ints, device):
+    q, k, v, qv = qkv[0].detach()[..., :16], qkv[1].detach()[..., :16], rand(2, 40, 2, 16), rand(2, 24, 4, 16)
+    chunks = torch.arange(40, device=device) // 9 == torch.arange(16, 40, device=device)[:, None] // 9
+    extra = torch.einsum("bihd,bjhd->bhij", qv.double(), v.double().repeat_interleave(2, 2)) * 32**-0.5
+    wanted = reference.dense(q, k, v, scale=32**-0.5, bias=extra, mask=chunks)[0]
+    assert_close(v3.flash_attn_func(q, k, v, qv=qv, attention_chunk=9), wanted)
+    flat, where = [x.flatten(0, 1) for x in (q, k, v, qv)], (ints(0, 24, 48), ints(0, 40, 80), 24, 40)
+    assert_close(v3.flash_attn_varlen_func(*flat[:3], *where, qv=flat[3], attention_chunk=9), wanted.flatten(0, 1))
+    with torch.no_grad():
+        wanted = reference.dense(*qkv, mask=chunks)[0]
+        assert_close(v3.flash_attn_with_kvcache(*qkv, attention_chunk=9), wanted)
+
+
 def test_version_3_combines_parts(qkv, dtype):
     q, k, v = (x.detach() for x in qkv)
     parts = [reference.dense(q, k[:, n : n + 14], v[:, n : n + 14]) for n in (0, 14, 28)]
@@ -180,8 +193,8 @@ def test_version_3_combines_parts(qkv, dtype):
 @pytest.mark.parametrize(
     "argument",
     [
-        *[{name: torch.ones(1)} for name in ("qv", "q_descale", "k_descale", "v_descale", "rotary_seqlens")],
-        *[{"scheduler_metadata": torch.ones(1)}, {"attention_chunk": 8}, {"pack_gqa": False}, {"sm_margin": 4}],
+        *[{name: torch.ones(1)} for name in ("q_descale", "k_descale", "v_descale", "rotary_seqlens")],
+        *[{"scheduler_metadata": torch.ones(1)}, {"pack_gqa": False}, {"sm_margin": 4}],
     ],
     ids=lambda argument: next(iter(argument)),
 )

@@ -87,7 +87,9 @@ def arguments(operation, **given):
     )
 
 
-@pytest.mark.parametrize("case", ["dense", "packed", "cached", "append", "backward", "merge", "write", "copy"])
+@pytest.mark.parametrize(
+    "case", ["dense", "biased", "packed", "cached", "latent", "append", "backward", "merge", "write", "copy"]
+)
 def test_every_operator_passes_opcheck(qkv, rand, ints, device, case):
     q, k, v = qkv
     dense, (k_cache, v_cache) = {"q": q, "k": k, "v": v, "deterministic": True}, rand(2, 2, 40, 2, 32)
@@ -98,6 +100,8 @@ def test_every_operator_passes_opcheck(qkv, rand, ints, device, case):
     state = {"out_a": out, "lse_a": lse, "out_b": -out, "lse_b": lse - 1}
     operation, given = {
         "dense": (_ops.ATTEND, dense | {"sinks": rand(4).float().requires_grad_(), "f32_output": True}),
+        "biased": (_ops.ATTEND, dense | {"bias": rand(4, 1, 40, grad=True)}),
+        "latent": (_ops.ATTEND, cached | {"v_cache": None, "latent": 32}),
         "packed": (_ops.ATTEND, dense | packed | {"cu_seqlens_q": ints(0, 5, 48), "cu_seqlens_k": ints(0, 9, 80)}),
         "cached": (_ops.ATTEND, cached),
         "append": (_ops.APPEND, cached | {"k": token, "v": -token}),

@@ -1,6 +1,7 @@
 """Models with `attn_implementation="tilefold"` against the same models with eager attention in float32."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -31,6 +32,7 @@ DECODERS = {
         "num_experts_per_tok": 2,
         "experts_implementation": "eager",
     },
+    "llama4_text": {"attention_chunk_size": 5, "moe_layers": [], "intermediate_size_mlp": 64},
 }
 PADDINGS = {"none": [], "left": range(7), "right": range(15, 24), "gaps": [0, 3, 4, 20]}
 
@@ -76,22 +78,40 @@ def gradient(model, logits):
     return torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.grad is not None])
 
 
-@pytest.mark.parametrize(
-    ("name", "padding"),
-    [("llama", "gaps"), *[(name, padding) for name in DECODERS for padding in ("none", "left", "right")]],
-)
-def test_padded_decoders_match_in_inference_and_training(pair, device, close, name, padding):
-    (ours, eager), (tokens, mask) = pair(name), batch(device, padding)
-    found, wanted = (model(tokens, attention_mask=mask).logits[mask.bool()] for model in (ours, eager))
+def matches(close, ours, eager, kept, *inputs, **keywords):
+    """In training and in inference, at the tokens that are `kept`."""
+    found, wanted = (model(*inputs, **keywords).logits[kept.bool()] for model in (ours, eager))
     close(found, wanted)
     close(gradient(ours, found), gradient(eager, wanted))
     with torch.no_grad():
-        close(ours(tokens, attention_mask=mask).logits[mask.bool()], wanted)
+        close(ours(*inputs, **keywords).logits[kept.bool()], wanted)
+
+
+@pytest.mark.parametrize(
+    ("name", "padding"),
+    [
+        ("llama", "gaps"),
+        ("mistral", "gaps"),
+        ("llama4_text", "gaps"),
+        *[(name, padding) for name in DECODERS for padding in ("none", "left", "right")],
+    ],
+)
+def test_padded_decoders_match_in_inference_and_training(pair, device, close, name, padding):
+    tokens, mask = batch(device, padding)
+    matches(close, *pair(name), mask, tokens, attention_mask=mask)
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize(
-    ("name", "padding"), [("llama", "none"), ("llama", "right"), ("gemma2", "left"), ("gpt_oss", "left")]
+    ("name", "padding"),
+    [
+        ("llama", "none"),
+        ("llama", "right"),
+        ("gemma2", "left"),
+        ("gpt_oss", "left"),
+        ("llama4_text", "left"),
+        ("mistral", "right"),
+    ],
 )
 def test_generation_matches_with_both_caches(pair, device, close, name, padding, cache):
     (ours, eager), (tokens, mask) = pair(name), batch(device, padding)
@@ -116,8 +136,14 @@ def test_generation_compiles_its_step_once(pair, device, close, compiler):
     close(torch.stack(found.logits), torch.stack(wanted.logits))
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral"])
-@pytest.mark.parametrize("given", ["position_ids", "no cache", "a mask of ones", "cu_seq_lens"])
+@pytest.mark.parametrize(
+    ("name", "given"),
+    [
+        *itertools.product(["llama", "mistral"], ["position_ids", "no cache", "a mask of ones", "cu_seq_lens"]),
+        # Llama 4 keeps `position_ids` from its attention.
+        *itertools.product(["llama4_text"], ["no cache", "cu_seq_lens"]),
+    ],
+)
 def test_packed_documents_do_not_see_each_other(pair, device, close, name, given):
     (ours, eager), (tokens, mask) = pair(name), batch(device)
     documents = tokens.flatten().split([9, 1, 38])
@@ -184,21 +210,84 @@ def test_cross_attention_matches_and_generates(pair, device, close, length):
     close(torch.stack(result.logits, 1), eager(tokens, mask, decoder_input_ids=result.sequences[:, :-1]).logits)
 
 
+@pytest.mark.parametrize("kind", ["bool", "additive"])
+def test_a_ready_made_mask_is_the_whole_pattern(pair, device, dtype, close, kind):
+    (ours, eager), (tokens, _) = pair("mistral"), batch(device)
+    seen = (torch.rand(2, 1, 24, 24, device=device) < 0.5) | torch.eye(24, dtype=torch.bool, device=device)
+    added = torch.where(seen, 0.0, torch.finfo(dtype).min).to(dtype)
+    found, wanted = ours(tokens, seen if kind == "bool" else added).logits, eager(tokens, added).logits
+    close(found, wanted)
+    close(gradient(ours, found), gradient(eager, wanted))
+
+
+def masks(models, tokens, padding, make=hf.masking_utils.create_causal_mask, **overlays):
+    embeddings = torch.empty(*tokens.shape, 0, device=tokens.device)
+    return [make(model.config, embeddings, padding, None, **overlays) for model in models]
+
+
+@pytest.mark.parametrize("padding", PADDINGS)
+@pytest.mark.parametrize("overlay", ["prefix", "image", "function"])
+def test_overlays_match_and_a_prefix_stays_a_rule(pair, device, close, overlay, padding):
+    """PaliGemma's prefix, and the image blocks and mask functions of Gemma 3."""
+    (ours, eager), (tokens, kept) = pair("llama"), batch(device, padding)
+    places = torch.arange(24, device=device).expand(2, -1)
+    overlays = {
+        "prefix": {"block_sequence_ids": torch.where(places < torch.tensor([[5], [12]], device=device), 0, -1)},
+        "image": {"block_sequence_ids": torch.where((places > 8) & (places < 14), 0, -1)},
+        "function": {"and_mask_function": lambda b, h, q, k: (k != 9) | (q < 13)},
+    }
+    mask, added = masks((ours, eager), tokens, kept, **overlays[overlay])
+    assert (mask.entries is None) == (overlay == "prefix") or padding == "gaps"
+    found, wanted = ours(tokens, mask).logits[kept.bool()], eager(tokens, added).logits[kept.bool()]
+    close(found, wanted)
+    close(gradient(ours, found), gradient(eager, wanted))
+    with torch.no_grad():
+        close(ours(tokens, mask).logits[kept.bool()], wanted)
+
+
+def test_an_overlay_keeps_documents_apart_and_compiles(pair, device, close, compiler):
+    (ours, eager), (tokens, _) = pair("llama", num_hidden_layers=1), batch(device)
+    positions = (torch.arange(24, device=device) % 12).expand(2, -1)
+    image = torch.where((positions > 2) & (positions < 8), 0, -1)
+
+    def logits(model, tokens, image, **more):
+        (mask,) = masks([model], tokens, torch.ones_like(tokens), block_sequence_ids=image)
+        return model(tokens, mask, use_cache=False, **more).logits
+
+    wanted = torch.cat([logits(eager, part, image[:, :12]) for part in tokens.split(12, 1)], 1)
+    close(logits(ours, tokens, image, position_ids=positions), wanted)
+    close(torch.compile(logits, fullgraph=True, backend=compiler)(ours, tokens, image), logits(eager, tokens, image))
+
+
+def test_chunks_stay_a_rule(pair, device):
+    (ours, _), (tokens, kept) = pair("llama4_text"), batch(device, "left")
+    (mask,) = masks([ours], tokens, kept, hf.masking_utils.create_chunked_causal_mask)
+    assert mask.chunk == 5 and mask.entries is None and mask.span is not None
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_position_biases_match_and_generate(pair, device, close, cache):
+    sizes = {"vocab_size": 64, "d_model": 64, "d_kv": 32, "d_ff": 64, "num_layers": 1, "num_heads": 2}
+    ours, eager = pair("t5", hf.AutoModelForSeq2SeqLM, decoder_start_token_id=1, **sizes)
+    tokens, kept = batch(device, "right")
+    matches(close, ours, eager, kept, tokens, kept, decoder_input_ids=tokens, decoder_attention_mask=kept)
+    how = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
+    result = ours.generate(tokens, attention_mask=kept, cache_implementation=cache, **how)
+    close(torch.stack(result.logits, 1), eager(tokens, kept, decoder_input_ids=result.sequences[:, :-1]).logits)
+
+
+def test_heads_of_512_match(pair, device, close):
+    (ours, eager), (tokens, _) = pair("llama", head_dim=512, num_hidden_layers=1), batch(device)
+    with torch.no_grad():
+        close(ours(tokens).logits, eager(tokens).logits)
+
+
 def test_what_cannot_be_honoured_raises(pair, device):
-    (llama, _), (tokens, gaps) = pair("llama"), batch(device, "gaps")
-    with pytest.raises(ValueError, match="ready-made mask"):
-        llama(tokens, attention_mask=torch.ones(2, 1, 24, 24, dtype=torch.bool, device=device))
+    (llama, _), (tokens, _) = pair("llama"), batch(device)
+    with pytest.raises(TypeError, match="`attention_mask`: found dtype torch.int64"):
+        llama(tokens, attention_mask=torch.ones(2, 1, 24, 24, dtype=torch.long, device=device))
     with pytest.raises(ValueError, match="`output_attentions`"):
         llama(tokens, output_attentions=True)
-    with pytest.raises(ValueError, match="padding that lies between tokens"):
-        pair("mistral")[0](tokens, attention_mask=gaps)
-    embeddings, image = torch.empty(2, 24, 0, device=device), torch.where((tokens > 0).cumsum(1) < 4, 0, -1)
-    for overlay in ({"block_sequence_ids": image}, {"and_mask_function": lambda b, h, q, k: (k != 2) | (q < 20)}):
-        with pytest.raises(ValueError, match="more than causality"):
-            hf.masking_utils.create_causal_mask(llama.config, embeddings, None, None, **overlay)
-    t5, _ = pair("t5", hf.AutoModelForSeq2SeqLM, vocab_size=64, d_model=64, d_kv=32, d_ff=64, num_layers=1)
-    with pytest.raises(ValueError, match="`position_bias`"):
-        t5(tokens, decoder_input_ids=tokens)
     bloom, _ = pair("bloom", vocab_size=64, hidden_size=64, n_layer=1, n_head=2)
     with pytest.raises(ValueError, match="arithmetic on its attention mask"):
         bloom(tokens)

@@ -6,7 +6,7 @@ import type { DType, HostTensor, Named, Operation, Options } from "./types.js";
 import { RawDevice } from "./wasm/tilefold_web.js";
 
 /** A tensor on the device, or one to copy there for this call. A bare array has one axis. */
-export type Input = Tensor | HostTensor | Int32Array | Float32Array;
+export type Input = Tensor | HostTensor | Int32Array | Float32Array | Uint8Array;
 
 /** What attention returns. */
 export interface Output {
@@ -22,6 +22,8 @@ export interface Gradients {
   dk: Tensor;
   dv: Tensor;
   dsinks?: Tensor;
+  /** With the option `bias_gradient`. */
+  dbias?: Tensor;
 }
 
 /** A GPU, or the CPU reference. */

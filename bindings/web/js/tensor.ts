@@ -4,15 +4,15 @@ import { load } from "./module.js";
 import type { Data, DType, HostTensor, Layout, Named } from "./types.js";
 import { type RawTensor, RawTensors, readFile } from "./wasm/tilefold_web.js";
 
-const HELD: Record<string, DType> = { Float32Array: "f32", Float16Array: "f16", Int32Array: "i32" };
+const HELD: Record<string, DType> = { Float32Array: "f32", Float16Array: "f16", Int32Array: "i32", Int8Array: "i8" };
 
 /** @internal A typed array's bytes, and the dtype of its elements. */
 export function unpack(data: Data, dtype: DType | undefined): [Uint8Array, DType] {
   const halves = data instanceof Uint16Array && (dtype === "f16" || dtype === "bf16");
   const kind = ArrayBuffer.isView(data) ? (data as Uint8Array)[Symbol.toStringTag] : "";
-  const held = halves || data instanceof Uint8Array ? dtype : HELD[kind];
+  const held = data instanceof Uint8Array ? (dtype ?? "bool") : halves ? dtype : HELD[kind];
   if (!held) {
-    throw invalid("data", data, "a Float32Array, Float16Array or Int32Array, or unsigned bits together with a dtype");
+    throw invalid("data", data, "a typed array of a dtype, or unsigned bits together with one");
   }
   return [new Uint8Array(data.buffer, data.byteOffset, data.byteLength), held];
 }
@@ -74,7 +74,7 @@ export class Tensor {
     return this.#device.alive(this.raw.read(true) as Promise<Float32Array | Int32Array>);
   }
 
-  /** The same as `read`, without widening 16-bit floats. */
+  /** The same as `read`, without widening to 32 bits. */
   bytes(): Promise<Uint8Array> {
     return this.#device.alive(this.raw.read(false) as Promise<Uint8Array>);
   }

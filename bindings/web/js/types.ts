@@ -1,7 +1,7 @@
-/** The type of a tensor's elements. */
-export type DType = "f16" | "bf16" | "f32" | "i32";
+/** The type of a tensor's elements. `e4m3` and `i8` are for caches, and `bool`, one byte each, for masks. */
+export type DType = "f16" | "bf16" | "f32" | "i32" | "e4m3" | "i8" | "bool";
 
-/** A `Float32Array`, `Float16Array` or `Int32Array`; or a `Uint16Array` or `Uint8Array` of the dtype's bits. */
+/** A `Float32Array`, `Float16Array`, `Int32Array` or `Int8Array`; or a `Uint16Array` or `Uint8Array` of the dtype's bits. */
 export type Data = ArrayBufferView;
 
 /** A tensor in a typed array. Floats are rounded to `dtype`, which is the array's own by default. */
@@ -18,22 +18,25 @@ export interface Layout {
   offset?: number;
 }
 
-/** What a tensor is to an operation. docs/semantics.md and docs/serving.md give the shapes. */
+/** What a tensor is to an operation. docs/semantics.md, docs/masks.md and docs/serving.md give the shapes. */
 export type Role =
   | "q"
   | "k"
   | "v"
   | `cu_seqlens_${"q" | "k"}`
-  | `${"k" | "v"}_cache`
+  | `${"k" | "v"}_${"cache" | "scale"}`
   | "block_table"
   | `cache_${"seqlens" | "batch_idx" | "leftpad"}`
   | `rotary_${"cos" | "sin"}`
   | "alibi_slopes"
   | "sinks"
+  | "bias"
+  | `${"" | "block_" | "tree_"}mask`
+  | "prefix_lens"
   | "slot_mapping"
   | "page_copies"
   | `${"out" | "lse"}${"" | "_a" | "_b"}`
-  | `d${"out" | "lse" | "q" | "k" | "v" | "sinks"}`;
+  | `d${"out" | "lse" | "q" | "k" | "v" | "sinks" | "bias"}`;
 
 /** A call's tensors, by name. */
 export type Named<T> = { [role in Role]?: T | undefined };
@@ -41,7 +44,7 @@ export type Named<T> = { [role in Role]?: T | undefined };
 /** What a call computes. */
 export type Operation = "forward" | "backward" | "merge" | "write_cache" | "copy_pages";
 
-/** A model runs `prepare` once a step, which checks lengths and pages, and `compute` once a layer. */
+/** A model runs `prepare` once a step, which reads lengths, pages and a mask, and `compute` once a layer. */
 export type Stage = "all" | "prepare" | "compute";
 
 /** How to attend. The names are those of the Rust API, and of error messages. */
@@ -54,6 +57,12 @@ export interface Options {
   alignment?: "bottom_right" | "top_left";
   /** How many earlier and later keys a query sees. A side that is left out is unbounded. */
   window?: { left?: number; right?: number };
+  /** The length of the chunks within which queries see keys, as in Llama 4. */
+  chunk?: number;
+  /** The queries and the keys that one entry of `block_mask` stands for. The keys are a multiple of 16. */
+  block_size?: readonly [number, number];
+  /** For a cache without `v_cache`: how many of each key's first elements are also its value. */
+  latent?: number;
   /** A positive cap c that turns each score s into c·tanh(s / c). */
   softcap?: number;
   /** Dropout on the probabilities. Give the backward pass the same seed. */
@@ -68,6 +77,8 @@ export interface Options {
   batch_invariant?: boolean;
   /** Whether the backward pass adds to the given f32 gradients instead of overwriting them. */
   accumulate?: boolean;
+  /** Whether the backward pass computes `dbias` even if that tensor is not given. */
+  bias_gradient?: boolean;
   /** Whether neighbouring sequences that start with the same pages read them once. */
   shared_prefix?: boolean;
   /** The most queries that a packed sequence is expected to have. A wrong value only costs time. */

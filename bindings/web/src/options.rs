@@ -3,7 +3,7 @@
 use tilefold::{Alignment, Dropout, Offsets, Options, Result, Window};
 use wasm_bindgen::JsValue;
 
-use crate::values::{choice, count, fields, flag, number, size, wrong};
+use crate::values::{choice, count, fields, flag, number, size, sizes, wrong};
 
 pub fn read(value: &JsValue) -> Result<Options> {
     macro_rules! options {
@@ -17,6 +17,9 @@ pub fn read(value: &JsValue) -> Result<Options> {
         causal: or_default(flag),
         alignment: or_default(self::alignment),
         window: or_default(self::window),
+        chunk: optional(count),
+        block_size: optional(self::block_size),
+        latent: optional(count),
         softcap: optional(number),
         dropout: optional(self::dropout),
         offsets: or_default(self::offsets),
@@ -24,6 +27,7 @@ pub fn read(value: &JsValue) -> Result<Options> {
         f32_output: or_default(flag),
         batch_invariant: or_default(flag),
         accumulate: or_default(flag),
+        bias_gradient: or_default(flag),
         shared_prefix: or_default(flag),
         max_query_len: optional(size),
         max_key_len: optional(size),
@@ -38,6 +42,13 @@ fn alignment(name: &'static str, value: &JsValue) -> Result<Alignment> {
 fn window(name: &'static str, value: &JsValue) -> Result<Window> {
     let [left, right] = fields(name, value, ["left", "right"])?;
     Ok(Window { left: left.optional(count)?, right: right.optional(count)? })
+}
+
+fn block_size(name: &'static str, value: &JsValue) -> Result<[u32; 2]> {
+    match sizes(name, value)?[..] {
+        [queries, keys] => Ok([queries as u32, keys as u32]),
+        _ => Err(wrong(name, value, "[queries, keys]")),
+    }
 }
 
 fn dropout(name: &'static str, value: &JsValue) -> Result<Dropout> {

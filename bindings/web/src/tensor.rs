@@ -1,7 +1,7 @@
 //! Tensors, and their way to and from typed arrays.
 
 use js_sys::{Float32Array, Int32Array, Promise, Uint8Array};
-use tilefold::{DType, Device, Error, HostTensor, Layout, Result, Role, Tensor, Tensors, bf16, f16, files};
+use tilefold::{DType, Device, Error, F8E4M3, HostTensor, Layout, Result, Role, Tensor, Tensors, bf16, f16, files};
 use wasm_bindgen::prelude::*;
 
 use crate::device::{checked, promise};
@@ -14,12 +14,16 @@ fn check_copy(bytes: u64) -> Result<()> {
     Error::check_limit("the number of bytes in one copy to or from JavaScript", bytes, COPY_BYTES)
 }
 
+fn is_float(dtype: DType) -> bool {
+    !matches!(dtype, DType::I32 | DType::I8 | DType::Bool)
+}
+
 /// The bytes of a typed array of `held` elements, rounded to a contiguous layout.
 pub fn host(bytes: &Uint8Array, held: &JsValue, wanted: &Layout) -> Result<HostTensor> {
     check_copy(bytes.length().into())?;
     let bytes = bytes.to_vec();
     let (held, dtype) = (values::dtype(held)?, wanted.dtype());
-    if bytes.len() / held.size() != wanted.elements() || (held == DType::I32) != (dtype == DType::I32) {
+    if bytes.len() / held.size() != wanted.elements() || held != dtype && !(is_float(held) && is_float(dtype)) {
         let found = format!("{} elements of {held}", bytes.len() / held.size());
         let expected = format!("{} of {dtype} for shape {:?}", wanted.elements(), wanted.shape());
         return Err(Error::invalid("data", found, expected));
@@ -75,19 +79,23 @@ impl RawTensor {
                 DType::F16 => tensor.write::<f16>(&bytemuck::pod_collect_to_vec(data.memory())),
                 DType::Bf16 => tensor.write::<bf16>(&bytemuck::pod_collect_to_vec(data.memory())),
                 DType::F32 => tensor.write::<f32>(&bytemuck::pod_collect_to_vec(data.memory())),
+                DType::E4m3 => tensor.write::<F8E4M3>(bytemuck::cast_slice(data.memory())),
+                DType::I8 => tensor.write::<i8>(bytemuck::cast_slice(data.memory())),
+                DType::Bool => tensor.write::<u8>(data.memory()),
                 _ => tensor.write::<i32>(&bytemuck::pod_collect_to_vec(data.memory())),
             }
             .map(|()| JsValue::UNDEFINED)
         })
     }
 
-    /// Settles to the elements in row-major order: floats as f32, or else as they are stored.
+    /// Settles to the elements in row-major order: widened to f32 or i32, or else as they are stored.
     #[wasm_bindgen(unchecked_return_type = "Promise<unknown>")]
     pub fn read(&self, widen: bool) -> Promise {
         let tensor = self.tensor.clone();
         promise(async move {
             let stored = tensor.layout().dtype();
-            let dtype = if widen && stored != DType::I32 { DType::F32 } else { stored };
+            let wide = if is_float(stored) { DType::F32 } else { DType::I32 };
+            let dtype = if widen { wide } else { stored };
             let layout = tensor.layout();
             let span = layout.bytes().saturating_sub(layout.offset() as u64 * stored.size() as u64);
             check_copy(span.max(layout.elements() as u64 * dtype.size() as u64))?;

@@ -65,7 +65,7 @@ pub fn size(name: &'static str, value: &JsValue) -> Result<usize> {
     count(name, value).map(|count| count as usize)
 }
 
-fn sizes(name: &'static str, value: &JsValue) -> Result<Vec<usize>> {
+pub fn sizes(name: &'static str, value: &JsValue) -> Result<Vec<usize>> {
     let array = value.dyn_ref::<Array>().ok_or_else(|| wrong(name, value, "an array of whole numbers"))?;
     array.iter().map(|entry| size(name, &entry)).collect()
 }
@@ -78,7 +78,12 @@ pub fn choice<T: Copy>(name: &'static str, value: &JsValue, choices: &[(&str, T)
 }
 
 pub fn dtype(value: &JsValue) -> Result<DType> {
-    choice("dtype", value, &[("f16", DType::F16), ("bf16", DType::Bf16), ("f32", DType::F32), ("i32", DType::I32)])
+    use DType::*;
+    choice(
+        "dtype",
+        value,
+        &[("f16", F16), ("bf16", Bf16), ("f32", F32), ("i32", I32), ("e4m3", E4m3), ("i8", I8), ("bool", Bool)],
+    )
 }
 
 pub fn role(value: &JsValue) -> Result<Role> {

@@ -16,6 +16,10 @@ const SOME = [
   "append/copying",
   "faults/a-page-number",
   "faults/a-slot",
+  "bias/backward-summed-over-heads-and-queries",
+  "boolean/blocks-in-decode",
+  "positions/chunks-start-over",
+  "8-bit/latent-decode",
 ];
 const wanted = process.env.TILEFOLD_WEB_CASES?.split(",") ?? SOME;
 const names = wanted.includes("all") ? [] : wanted;
@@ -36,7 +40,8 @@ async function runCase({ operation, tensors, options }) {
   const [memories, views, files] = [{}, {}, {}];
   for (const [role, { file, dtype, layout }] of Object.entries(tensors)) {
     const data = await (await fetch(file)).bytes();
-    memories[file] ??= await device.tensor({ data, dtype, shape: [data.length / (dtype.endsWith("16") ? 2 : 4)] });
+    const size = dtype.endsWith("32") ? 4 : dtype.endsWith("16") ? 2 : 1;
+    memories[file] ??= await device.tensor({ data, dtype, shape: [data.length / size] });
     views[role] = memories[file].view(layout);
   }
   if (options.dropout) options.dropout.seed = BigInt(options.dropout.seed);

@@ -76,14 +76,22 @@ test("the manual's code type-checks and runs", async () => {
 test("typed arrays go in and come out", async () => {
   const found = await page.evaluate(async () => {
     const through = async (data, dtype) => [...(await (await device.tensor({ data, shape: [3], dtype })).read())];
-    const tensor = await device.zeros([3], "bf16");
-    await tensor.write(Float32Array.of(1, 2, 257));
+    const rewritten = async (data, dtype) => {
+      const tensor = await device.zeros([3], dtype);
+      await tensor.write(data);
+      return [...(await tensor.read())];
+    };
     return [
       await through(Float32Array.of(9, 1, -2, 2049).subarray(1), "f16"),
       await through(Float16Array.of(1, -2, 0.5)),
       await through(Uint16Array.of(0x3f80, 0xc000, 0), "bf16"),
       await through(Int32Array.of(1, -2, 2 ** 31 - 1)),
-      [...(await tensor.read())],
+      await rewritten(Float32Array.of(1, 2, 257), "bf16"),
+      await through(Float32Array.of(17, -0.5, 1000), "e4m3"),
+      await rewritten(Uint8Array.of(0x38, 0xc0, 0), "e4m3"),
+      await rewritten(Int8Array.of(1, -128, 127), "i8"),
+      await rewritten(Uint8Array.of(0, 7, 1), "bool"),
+      await through(Uint8Array.of(1, 0, 1)),
     ];
   });
   assert.deepEqual(found, [
@@ -92,6 +100,11 @@ test("typed arrays go in and come out", async () => {
     [1, -2, 0],
     [1, -2, 2 ** 31 - 1],
     [1, 2, 256],
+    [16, -0.5, 448],
+    [1, -2, 0],
+    [1, -128, 127],
+    [0, 1, 1],
+    [1, 0, 1],
   ]);
 });
 
@@ -121,6 +134,8 @@ test("bad input rejects with the library's message", async () => {
       () => device.attention(qkv, { causal: "no" }),
       () => device.attention(qkv, { window: { left: -1 } }),
       () => device.attention(qkv, { softcap: 0 }),
+      () => device.attention(qkv, { block_size: [16] }),
+      () => device.attention({ ...qkv, mask: new Uint8Array(19) }),
       () => device.attention(),
       () => device.zeros([2 ** 20, 2 ** 20]),
       async () => (await tilefold.Device.reference()).zeros([2 ** 20, 2 ** 20]),
@@ -146,6 +161,8 @@ test("bad input rejects with the library's message", async () => {
     /^Invalid: `causal`: found "no"/,
     /^Invalid: `left`: found -1/,
     /^Invalid: `softcap`: found 0/,
+    /^Invalid: `block_size`: found 16, expected \[queries, keys\]/,
+    /^Invalid: `mask`: found shape \[19\]/,
     /^Invalid: `tensors`: found Undefined/,
     /^Limit: a buffer's size in bytes is 4398046511104/,
     /^OutOfMemory: /,

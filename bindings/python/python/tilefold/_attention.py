@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ._forward import attend
+from ._inputs import Scale
 from ._native import Schedule
 
 if TYPE_CHECKING:
@@ -26,6 +27,13 @@ class Keywords(TypedDict, total=False):
     softcap: float | None
     alibi_slopes: Tensor | None
     sinks: Tensor | None
+    bias: Tensor | None
+    mask: Tensor | None
+    block_mask: Tensor | None
+    block_size: tuple[int, int] | None
+    tree_mask: Tensor | None
+    chunk: int | None
+    prefix_lens: Tensor | None
     dropout_p: float
     seed: int | None
     cu_seqlens_q: Tensor | None
@@ -34,6 +42,9 @@ class Keywords(TypedDict, total=False):
     max_seqlen_k: int | None
     k_cache: Tensor | None
     v_cache: Tensor | None
+    k_scale: Scale
+    v_scale: Scale
+    latent: int | None
     cache_seqlens: Tensor | None
     block_table: Tensor | None
     cache_batch_idx: Tensor | None
@@ -86,6 +97,13 @@ def attention(
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    block_mask: Tensor | None = None,
+    block_size: tuple[int, int] | None = None,
+    tree_mask: Tensor | None = None,
+    chunk: int | None = None,
+    prefix_lens: Tensor | None = None,
     dropout_p: float = 0.0,
     seed: int | None = None,
     cu_seqlens_q: Tensor | None = None,
@@ -94,6 +112,9 @@ def attention(
     max_seqlen_k: int | None = None,
     k_cache: Tensor | None = None,
     v_cache: Tensor | None = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    latent: int | None = None,
     cache_seqlens: Tensor | None = None,
     block_table: Tensor | None = None,
     cache_batch_idx: Tensor | None = None,
@@ -126,6 +147,16 @@ def attention(
         softcap: A cap c that turns each score s into c * tanh(s / c). 0 is none.
         alibi_slopes: [H] or [B, H]. Each score loses its slope times its distance.
         sinks: [H]. One logit for each head that joins the softmax's denominator. It has a gradient.
+        bias: Floats that are added to the scores, and broadcast to [B, H, Sq, Sk]. -inf and the dtype's minimum hide a
+            key. It has a gradient. With packed or cached sequences, rows and columns are each sequence's own queries
+            and keys, or slots, so there must be room for the longest.
+        mask: Booleans, shaped like `bias`, that are true where a key is seen. Give at most one of the three masks.
+        block_mask: The same with one entry for each block.
+        block_size: The (queries, keys) of a block. The keys are a multiple of 16, and (128, 128) is fastest.
+        tree_mask: Booleans that broadcast to [B, H, Sq, Sq]: which of its sequence's last Sq keys a query sees. It sees
+            all earlier ones.
+        chunk: Lets a query see only the keys of its own chunk of this many positions, as in Llama 4.
+        prefix_lens: [B]. How many of each sequence's first keys are seen also by the queries before them.
         dropout_p: The chance that a probability is dropped.
         seed: The dropout mask's key. By default it is drawn from PyTorch's generator for `q`'s device.
         cu_seqlens_q: [B + 1]. Where each packed sequence's queries start, and the last one's end.
@@ -133,7 +164,11 @@ def attention(
         max_seqlen_q: The most queries in a packed sequence. It guides planning; a wrong value only costs time.
         max_seqlen_k: The same for keys, cached ones too.
         k_cache: [pages, page size, Hkv, D] with `block_table`, else [rows, capacity, Hkv, D].
-        v_cache: Like `k_cache`, with Dv.
+        v_cache: Like `k_cache`, with Dv. Both may be float8_e4m3fn or int8. A view of the first columns of `k_cache`
+            counts as `latent`.
+        k_scale: What multiplies the elements of an 8-bit `k_cache`: a number, [Hkv] or [B, Hkv]. int8 needs one.
+        v_scale: The same for `v_cache`.
+        latent: In place of `v_cache` and `v`: how many of each key's first elements are its value, as in MLA.
         cache_seqlens: [B]. The tokens in each cache before `k`, left padding included. It is not changed.
         block_table: [B, most pages]. Each sequence's pages, in order.
         cache_batch_idx: [B]. Each sequence's row of the cache, or of the block table.
@@ -141,7 +176,7 @@ def attention(
         rotary_cos: [positions, rotary dimension / 2]. With `rotary_sin`, it turns the queries and the appended keys.
         rotary_sin: Like `rotary_cos`.
         rotary_interleaved: Whether the pairs are (2t, 2t + 1), and not (t, t + rotary dimension / 2).
-        schedule: A `Schedule` that the layers of one step share, so that the lengths and pages are read once.
+        schedule: A `Schedule` that the layers of one step share, so that lengths, pages and masks are read once.
         shared_prefix: Whether to read once the pages that neighbouring sequences start with.
         batch_invariant: Whether a token's bits must depend neither on its batch nor on how its prompt was chunked.
         deterministic: Whether the backward pass must give the same bits every time.
@@ -175,11 +210,12 @@ def attention(
     tensors = (
         q, k, v, sinks, alibi_slopes, key, cu_seqlens_q, cu_seqlens_k, k_cache, v_cache,
         cache_seqlens, block_table, cache_batch_idx, cache_leftpad, rotary_cos, rotary_sin,
+        bias, mask, block_mask, tree_mask, prefix_lens, k_scale, v_scale,
     )
     options = (
         scale, causal, _TOP_LEFT[alignment], left, right, softcap, dropout_p, first_query, first_key, first_head,
         rotary_interleaved, f32_output, batch_invariant, deterministic, shared_prefix, max_seqlen_q, max_seqlen_k,
-        num_splits, kernels, tile,
+        num_splits, kernels, tile, chunk, block_size, latent, False,
     )
     # fmt: on
     return attend(tensors, options, return_lse, schedule)

@@ -244,11 +244,12 @@ def flash_attn_with_kvcache(
     tensors = (
         q, k, v, None, alibi_slopes, None, None, None, k_cache, v_cache,
         cache_seqlens, block_table, cache_batch_idx, cache_leftpad, rotary_cos, rotary_sin,
+        None, None, None, None, None, None, None,
     )
     options = (
         softmax_scale, causal, False, left, right, softcap, 0.0, 0, 0, 0,
         rotary_interleaved, False, False, False, False, None, None,
-        num_splits, None, None,
+        num_splits, None, None, None, None, None, False,
     )
     # fmt: on
     return attend(tensors, options, return_softmax_lse, None)

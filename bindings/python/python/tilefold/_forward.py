@@ -6,16 +6,18 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import _is_any_autocast_enabled
 
-from ._native import Schedule
+from ._inputs import adapt
+from ._native import OPTIONS, Schedule
 from ._operation import Tensors, is_eager
 from ._ops import APPEND, ATTEND, differentiate_attention, save_attention
 
-_K, _K_CACHE = ATTEND.names.index("k"), ATTEND.names.index("k_cache")
+_K, _K_CACHE, _BIAS = (ATTEND.names.index(name) for name in ("k", "k_cache", "bias"))
+_BLOCK_SIZE = [name for _, name in OPTIONS].index("block_size")
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def attend(
-    tensors: Tensors, options: tuple[object, ...], return_lse: bool, schedule: Schedule | None
+    tensors: tuple[Any, ...], options: tuple[object, ...], return_lse: bool, schedule: Schedule | None
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Takes the tensors in the order of `ATTEND.names`, and the options in that of `_native.OPTIONS`."""
     if _is_any_autocast_enabled():
@@ -31,12 +33,18 @@ def _autocast(tensors: Tensors) -> Tensors:
     q, cache = tensors[0], tensors[_K_CACHE]
     if not isinstance(q, Tensor) or q.is_meta or not torch.is_autocast_enabled(q.device.type):
         return tensors
-    dtype = cache.dtype if isinstance(cache, Tensor) else torch.get_autocast_dtype(q.device.type)
+    dtype = torch.get_autocast_dtype(q.device.type)
+    if isinstance(cache, Tensor) and cache.dtype in _AUTOCAST_DTYPES:
+        dtype = cache.dtype
     others = [other for other in _AUTOCAST_DTYPES if other != dtype]
     return (*[x.to(dtype) if isinstance(x, Tensor) and x.dtype in others else x for x in tensors[:3]], *tensors[3:])
 
 
 def _record(tensors: Tensors, options: tuple[object, ...], schedule: Schedule | None) -> Any:
+    if any(x is not None for x in tensors[_BIAS:]):
+        given = dict(zip(ATTEND.names, tensors, strict=True))
+        adapt(given, options[_BLOCK_SIZE])
+        tensors = tuple(given.values())
     learned = [x for x in tensors if isinstance(x, Tensor) and x.requires_grad] if is_grad_enabled() else []
     if tensors[_K] is not None and tensors[_K_CACHE] is not None:
         with torch.no_grad():

@@ -10,7 +10,7 @@ OPTIONS: list[tuple[str, str]]
 
 @final
 class Schedule:
-    """What the layers of one decoding step share. Make a new one whenever the lengths or pages change."""
+    """What the layers of one decoding step share. Make a new one whenever the lengths, pages or mask change."""
 
 @final
 class Operator:

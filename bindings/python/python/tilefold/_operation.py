@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from . import _native
+from ._inputs import PATTERNS, copy_distinct, same_rows
 from ._native import Schedule
 
 Tensors = tuple[Tensor | None, ...]
@@ -17,8 +18,9 @@ Tensors = tuple[Tensor | None, ...]
 _CACHES = ("k_cache", "v_cache")
 _INDICES = (
     *("cu_seqlens_q", "cu_seqlens_k", "cache_seqlens", "cache_batch_idx", "cache_leftpad"),
-    *("block_table", "slot_mapping", "page_copies"),
+    *("block_table", "slot_mapping", "page_copies", "prefix_lens"),
 )
+_LATENT = {"v": "k", "v_cache": "k_cache", "v_scale": "k_scale"}
 _PER_HEAD = ("alibi_slopes", "sinks")
 _LIBRARY = torch.library.Library("tilefold", "DEF")
 
@@ -92,17 +94,34 @@ class Operation:
         given = self._present(tensors)
         for name, tensor in given.items():
             if name not in _CACHES and tensor.ndim and tensor.stride(-1) != 1:
-                given[name] = tensor.clone(memory_format=torch.contiguous_format)
+                given[name] = copy_distinct(tensor, _with_rows) if name in PATTERNS else _with_rows(tensor)
         results = self.native.run(tuple(map(given.get, self.names)), options)
         if results is not None:
             return results
         # Only wgpu can run this device's tensors, and the way there leads through host memory.
-        host = {name: torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x) for name, x in given.items()}
+        host = {name: copy_distinct(x, _on_host) if name in PATTERNS else _on_host(x) for name, x in given.items()}
+        for part, whole in _LATENT.items():
+            # The extension knows latent values by their address.
+            if part in given and whole in given and _starts(given[part], given[whole]):
+                host[part] = host[whole].as_strided(given[part].shape, host[whole].stride())
         results = self.native.run(tuple(map(host.get, self.names)), options)
         assert results is not None
         for name in _CACHES if self._writes_cache else ():
-            given[name].copy_(host[name])
+            if name in given:
+                given[name].copy_(host[name])
         return tuple(result.to(given[self.names[0]].device) for result in results)
+
+
+def _with_rows(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+
+
+def _starts(part: Tensor, whole: Tensor) -> bool:
+    return part.data_ptr() == whole.data_ptr() and same_rows(part, whole) and part.shape[-1:] <= whole.shape[-1:]
 
 
 def _narrowed(name: str, tensor: Tensor) -> Tensor:

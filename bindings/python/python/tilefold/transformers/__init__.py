@@ -10,8 +10,8 @@ def register() -> None:
     # Importing transformers takes seconds, and it may not be installed.
     from transformers import AttentionInterface, AttentionMaskInterface
 
+    from ._describe import describe_mask
     from ._forward import attention_forward
-    from ._mask import describe_mask
 
     AttentionInterface.register(NAME, attention_forward)
     AttentionMaskInterface.register(NAME, describe_mask)
