@@ -1,5 +1,7 @@
 //! Tensors in the safetensors format, under their [`Role`]s' names.
 
+use std::fmt::Display;
+
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
@@ -19,22 +21,37 @@ const DTYPES: [(Dtype, DType); 7] = [
 ///
 /// Index tensors may be int32 or int64, and slopes, sinks and scales any float: they come back as i32 and f32.
 pub fn read(bytes: &[u8], known: &[Role]) -> Result<Tensors<HostTensor>> {
-    let file = SafeTensors::deserialize(bytes)
-        .map_err(|error| Error::invalid("file", format!("other data ({error})"), "a whole safetensors file"))?;
-    let mut named = file.tensors();
+    let mut named = SafeTensors::deserialize(bytes).map_err(damaged)?.tensors();
     named.sort_by(|a, b| a.0.cmp(&b.0));
     let tensor = |(name, view): (String, TensorView)| {
-        let Some(&role) = known.iter().find(|role| role.name() == name) else {
-            let names: Vec<_> = known.iter().map(|role| role.name()).collect();
-            return Err(Error::invalid(
-                "file",
-                format!("a tensor named {name:?}"),
-                format!("only {}", names.join(", ")),
-            ));
-        };
+        let role = role(&name, known)?;
         Ok((role, convert(role, &view)?))
     };
     named.into_iter().map(tensor).collect()
+}
+
+/// What [`read`] makes of one tensor, for a caller who parses the header, as a browser can with no parser to download.
+pub fn read_entry(name: &str, dtype: &str, shape: Vec<usize>, data: &[u8], known: &[Role]) -> Result<HostTensor> {
+    let role = role(name, known)?;
+    let mut readable = DTYPES.into_iter().map(|(stored, _)| stored).chain([Dtype::F64, Dtype::I64]);
+    let stored = readable.find(|stored| stored.to_string() == dtype).ok_or_else(|| unreadable(role, dtype))?;
+    convert(role, &TensorView::new(stored, shape, data).map_err(|_| damaged(format!("`{role}` is cut or padded")))?)
+}
+
+fn damaged(why: impl Display) -> Error {
+    Error::invalid("file", format!("other data ({why})"), "a whole safetensors file")
+}
+
+fn unreadable(role: Role, dtype: impl Display) -> Error {
+    let expected = "F16, BF16 or F32; I32 or I64 for indices; BOOL for masks; F8_E4M3 or I8 for caches";
+    Error::invalid(role.name(), format!("dtype {dtype}"), expected)
+}
+
+fn role(name: &str, known: &[Role]) -> Result<Role> {
+    known.iter().copied().find(|role| role.name() == name).ok_or_else(|| {
+        let names: Vec<_> = known.iter().map(|role| role.name()).collect();
+        Error::invalid("file", format!("a tensor named {name:?}"), format!("only {}", names.join(", ")))
+    })
 }
 
 fn convert(role: Role, view: &TensorView) -> Result<HostTensor> {
@@ -55,11 +72,7 @@ fn convert(role: Role, view: &TensorView) -> Result<HostTensor> {
             let values = bytemuck::pod_collect_to_vec::<u8, i64>(view.data()).into_iter().map(narrow);
             HostTensor::new(view.shape(), &values.collect::<Result<Vec<_>>>()?)
         }
-        (other, _) => Err(Error::invalid(
-            role.name(),
-            format!("dtype {other}"),
-            "F16, BF16 or F32; I32 or I64 for indices; BOOL for masks; F8_E4M3 or I8 for caches",
-        )),
+        (other, _) => Err(unreadable(role, other)),
     }
 }
 

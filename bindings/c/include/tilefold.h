@@ -55,7 +55,7 @@ typedef struct tilefold_tensor {
     tilefold_dtype dtype;
     // How many axes it has.
     uint32_t rank;
-    // The length of each axis.
+    // The length of each axis. It may be null if there is none, as for one scale.
     const int64_t *shape;
     // The step along each axis, in elements; or null for row-major with no gaps. The last step must be 1.
     const int64_t *strides;
@@ -111,6 +111,14 @@ typedef struct tilefold_options {
     uint32_t max_key_len;
     // Into how many parts to split each sequence's keys, or 0 to let the planner pick.
     uint32_t splits;
+    // The length of the chunks within which queries see keys, as in Llama 4, or 0 for none.
+    uint32_t chunk;
+    // The queries that one entry of a "block_mask" stands for.
+    uint32_t block_queries;
+    // The keys that it stands for: a multiple of 16.
+    uint32_t block_keys;
+    // For a cache without "v_cache": how many of each key's first elements are also its value, as in DeepSeek's MLA.
+    uint32_t latent;
     // Must be 0.
     uint32_t reserved;
     // The kernel family to use, such as "mma", or null to let the device pick.
@@ -129,7 +137,8 @@ typedef uint32_t tilefold_stage;
 // "out", and "lse" if it is given, from "q" and either "k" and "v" or a cache. Given both, it appends them first.
 #define TILEFOLD_OPERATION_FORWARD 1
 
-// "dq", "dk" and "dv", and "dsinks" if there are "sinks", from a forward call's tensors and options, and "dout".
+// "dq", "dk" and "dv", "dsinks" if there are "sinks", and "dbias" if it is given, from a forward call's tensors and
+// options, and "dout".
 #define TILEFOLD_OPERATION_BACKWARD 2
 
 // The "out" and "lse" of attention over two disjoint sets of keys, from "out_a", "lse_a", "out_b" and "lse_b".
@@ -144,7 +153,8 @@ typedef uint32_t tilefold_stage;
 // Everything.
 #define TILEFOLD_STAGE_ALL 0
 
-// Only checking the lengths and pages, and dividing the work. An engine does this once a step for all its layers.
+// Only checking the lengths and pages, packing a boolean mask and dividing the work. An engine does this once a step for
+// all its layers.
 #define TILEFOLD_STAGE_PREPARE 1
 
 // Only the arithmetic. The workspace must hold what this plan last prepared in it; otherwise the behaviour is undefined.
@@ -161,6 +171,15 @@ typedef uint32_t tilefold_stage;
 
 // Lengths, page numbers and slots.
 #define TILEFOLD_DTYPE_I32 4
+
+// 8-bit floats that reach 448, for caches. CUDA calls them `__nv_fp8_e4m3`.
+#define TILEFOLD_DTYPE_E4M3 5
+
+// `int8_t`, for caches.
+#define TILEFOLD_DTYPE_I8 6
+
+// One byte that is true unless it is 0, for masks.
+#define TILEFOLD_DTYPE_BOOL 7
 
 #ifdef __cplusplus
 extern "C" {

@@ -1,8 +1,7 @@
 import type { Device } from "./device.js";
 import { invalid } from "./error.js";
-import { load } from "./module.js";
-import type { Data, DType, HostTensor, Layout, Named } from "./types.js";
-import { type RawTensor, RawTensors, readFile } from "./wasm/tilefold_web.js";
+import type { Data, DType, Layout, Named } from "./types.js";
+import { type RawTensor, RawTensors } from "./wasm/tilefold_web.js";
 
 const HELD: Record<string, DType> = { Float32Array: "f32", Float16Array: "f16", Int32Array: "i32", Int8Array: "i8" };
 
@@ -83,11 +82,4 @@ export class Tensor {
   destroy(): void {
     this.raw.buffer()?.destroy();
   }
-}
-
-/** The tensors of a safetensors file, whose names have to be roles. */
-export async function readSafetensors(file: ArrayBuffer | Uint8Array): Promise<Named<Required<HostTensor>>> {
-  if (!(file instanceof ArrayBuffer || file instanceof Uint8Array)) throw invalid("file", file, "its bytes");
-  await load();
-  return readFile(file instanceof Uint8Array ? file : new Uint8Array(file));
 }

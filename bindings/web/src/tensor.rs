@@ -137,13 +137,11 @@ impl RawTensors {
     }
 }
 
-/// A safetensors file's tensors, each as `{ data, shape, dtype }`.
-#[wasm_bindgen(js_name = readFile)]
-pub fn read_file(bytes: &Uint8Array) -> Result<JsValue, Thrown> {
+/// One tensor of a safetensors file, as `{ data, shape, dtype }`.
+#[wasm_bindgen(js_name = readEntry)]
+pub fn read_entry(name: &str, dtype: &str, shape: &JsValue, bytes: &Uint8Array) -> Result<JsValue, Thrown> {
     check_copy(bytes.length().into())?;
-    let entry = |(role, tensor): (Role, &HostTensor)| {
-        let (data, dtype) = (Uint8Array::from(&tensor.memory()[..]), tensor.layout().dtype().to_string());
-        (role.name(), object([("data", data.into()), ("shape", array(tensor.shape())), ("dtype", dtype.into())]))
-    };
-    Ok(object(files::read(&bytes.to_vec(), Role::ALL)?.iter().map(entry)))
+    let tensor = files::read_entry(name, dtype, values::sizes("file", shape)?, &bytes.to_vec(), Role::ALL)?;
+    let (data, dtype) = (Uint8Array::from(&tensor.memory()[..]), tensor.layout().dtype().to_string());
+    Ok(object([("data", data.into()), ("shape", array(tensor.shape())), ("dtype", dtype.into())]))
 }

@@ -16,8 +16,6 @@ const SOME = [
   "append/copying",
   "faults/a-page-number",
   "faults/a-slot",
-  "bias/backward-summed-over-heads-and-queries",
-  "boolean/blocks-in-decode",
   "positions/chunks-start-over",
   "8-bit/latent-decode",
 ];

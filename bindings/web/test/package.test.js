@@ -118,6 +118,46 @@ test("an append to a cache in a typed array is returned, not lost", async () => 
   assert.deepEqual(cache, wanted);
 });
 
+test("blocks hide what chunks do, and a bias gets a gradient on request", async () => {
+  const { outs, dbias } = await page.evaluate(async () => {
+    const reference = await tilefold.Device.reference();
+    const block_mask = { data: Uint8Array.of(1, 0, 0, 1), shape: [2, 2] };
+    const bias = new Float32Array(20);
+    const results = [
+      await reference.attention({ ...qkv, block_mask }, { block_size: [16, 16] }),
+      await reference.attention({ ...qkv, bias }, { chunk: 16 }),
+    ];
+    const inputs = { ...qkv, ...results[1], bias, dout: qkv.q };
+    const { dbias } = await reference.backward(inputs, { chunk: 16, bias_gradient: true });
+    return { outs: await Promise.all(results.map(({ out }) => out.read())), dbias: await dbias.read() };
+  });
+  assert.deepEqual(...outs);
+  // A constant added to a row changes nothing.
+  assert.ok(dbias.length === 20 && dbias.every(Boolean) && Math.abs(dbias.reduce((a, b) => a + b)) < 1e-4);
+});
+
+test("a safetensors file is read whole or not at all", async () => {
+  const { found, refusals } = await page.evaluate(async () => {
+    const read = (entry, ...data) => {
+      const header = new TextEncoder().encode(JSON.stringify({ __metadata__: {}, prefix_lens: entry }));
+      return tilefold.readSafetensors(
+        Uint8Array.of(9, header.length, ...Array(7).fill(0), ...header, ...data).subarray(1),
+      );
+    };
+    const [entry, seven] = [{ dtype: "I64", shape: [1], data_offsets: [0, 8] }, [7, 0, 0, 0, 0, 0, 0, 0]];
+    const { prefix_lens } = await read(entry, ...seven);
+    const changes = [{ data_offsets: [1, 9] }, { data_offsets: [-8, 0] }, { shape: [2] }, { dtype: "U64" }];
+    const refused = [read(null), ...changes.map((change) => read({ ...entry, ...change }, ...seven))];
+    return {
+      refusals: await Promise.all(refused.map(outcome)),
+      found: await (await device.tensor(prefix_lens)).read(),
+    };
+  });
+  assert.deepEqual(found, Int32Array.of(7));
+  assert.match(refusals.pop(), /^Invalid: `prefix_lens`: found dtype U64/);
+  for (const refusal of refusals) assert.match(refusal, /^Invalid: `file`: .* a whole safetensors file/);
+});
+
 test("bad input rejects with the library's message", async () => {
   const messages = await page.evaluate(async () => {
     const gone = await device.tensor(qkv.q);
