@@ -40,7 +40,7 @@ def _scale(scale: Scale, like: Tensor) -> Tensor | None:
         return scale.float() if scale.is_floating_point() else scale
     if isinstance(scale, int | float) and isinstance(like, Tensor):
         return like.new_full((), scale, dtype=torch.float32)
-    return scale  # type: ignore[return-value]
+    return scale
 
 
 def adapt(given: dict[str, Any], block_size: Any) -> None:

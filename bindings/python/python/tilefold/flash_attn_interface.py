@@ -34,9 +34,7 @@ def _refuse_tuning(pack_gqa: bool | None, sm_margin: int) -> None:
 def _refuse_descales(*descales: Tensor | None) -> None:
     for name, descale in zip(("q_descale", "k_descale", "v_descale"), descales, strict=True):
         if descale is not None:
-            raise ValueError(
-                f"`{name}`: found a tensor, expected None: only 8-bit caches have scales"
-            )
+            raise ValueError(f"`{name}`: found a tensor, expected None: only 8-bit caches have scales")
 
 
 def flash_attn_func(
