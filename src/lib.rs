@@ -23,6 +23,8 @@
 mod device;
 #[cfg(feature = "safetensors")]
 pub mod files;
+#[cfg(not(target_family = "wasm"))]
+pub mod parallel;
 mod plan;
 #[cfg(not(target_family = "wasm"))]
 mod replay;

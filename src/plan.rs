@@ -27,7 +27,7 @@ pub struct Plan {
     problem: Problem,
     kernels: Kernels,
     choice: Choice,
-    workspace: Tensor,
+    pub(crate) workspace: Tensor,
     prepared: std::cell::Cell<bool>,
 }
 
@@ -46,6 +46,14 @@ impl Drop for Plan {
 
 impl Plan {
     pub(crate) fn new(device: &Device, problem: &Problem) -> Result<Self> {
+        Self::with_workspace(device, problem, |layout| device.zeros(layout))
+    }
+
+    pub(crate) fn with_workspace(
+        device: &Device,
+        problem: &Problem,
+        workspace: impl FnOnce(&Layout) -> Result<Tensor>,
+    ) -> Result<Self> {
         let (choice, kernels) = match &*device.0 {
             #[cfg(not(target_family = "wasm"))]
             Kind::Cuda(backend) => backend.plan(problem).map(|plan| (*plan.as_ref(), Kernels::Cuda(plan)))?,
@@ -55,7 +63,7 @@ impl Plan {
                 Some(family) => return Err(Error::Unsupported(format!("the CPU reference has no `{family}` kernels"))),
             },
         };
-        let workspace = device.zeros(&Layout::contiguous(DType::I32, &[choice.workspace_bytes as usize / 4]))?;
+        let workspace = workspace(&Layout::contiguous(DType::I32, &[choice.workspace_bytes as usize / 4]))?;
         Ok(Plan { problem: problem.clone(), kernels, choice, workspace, prepared: false.into() })
     }
 

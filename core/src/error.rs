@@ -59,6 +59,9 @@ pub enum Error {
     /// The device was lost, or its driver or compiler failed.
     #[error("device error: {0}")]
     Device(String),
+    /// Another rank of a context-parallel call refused its part, left, or did not answer in time.
+    #[error("{0}")]
+    Peer(String),
 }
 
 impl Error {

@@ -10,6 +10,7 @@ mod host;
 mod layout;
 mod options;
 mod pages;
+pub mod parallel;
 pub mod plan;
 mod problem;
 pub mod reference;

@@ -7,6 +7,7 @@ mod gradients;
 mod hopper;
 mod large;
 mod pages;
+mod parallel;
 mod sampling;
 mod serving;
 mod shaders;

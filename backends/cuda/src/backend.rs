@@ -21,7 +21,7 @@ type Loaded = Arc<OnceLock<Result<Arc<Function>>>>;
 /// A CUDA device. It works in the device's primary context, and never changes the caller's current one.
 #[derive(Debug)]
 pub struct CudaBackend {
-    context: Arc<Context>,
+    pub(crate) context: Arc<Context>,
     name: String,
     gpu: Gpu,
     compiler: Compiler,

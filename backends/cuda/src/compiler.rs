@@ -116,7 +116,7 @@ fn identify(key: &Key, architecture: u32) -> (String, String) {
     (source, format!("sm_{architecture}-{:.32x}.cubin", hash.finalize()))
 }
 
-fn compile(source: &str, architecture: u32) -> Result<Vec<u8>> {
+pub(crate) fn compile(source: &str, architecture: u32) -> Result<Vec<u8>> {
     Nvrtc::get()?
         .compile(source, &FILES, &flags(architecture))
         .map_err(|why| Error::Device(format!("NVRTC cannot compile for sm_{architecture}: {why}")))

@@ -9,6 +9,9 @@ mod compiler;
 mod driver;
 mod launch;
 mod memory;
+mod mover;
+#[cfg(feature = "nccl")]
+pub mod nccl;
 mod nvrtc;
 mod source;
 mod tiles;
@@ -17,4 +20,5 @@ pub use backend::{CudaBackend, CudaPlan};
 pub use compiler::Compiler;
 pub use cudarc;
 pub use memory::{DeviceBuffer, DeviceMemory, Graph, Stream};
+pub use mover::{Mover, Placed};
 pub use tiles::Gpu;

@@ -6,6 +6,7 @@ mod cuda;
 mod dlpack;
 mod error;
 mod operator;
+mod parallel;
 mod portable;
 mod settings;
 
@@ -43,6 +44,8 @@ mod _native {
     use crate::error::Outcome;
     #[pymodule_export]
     use crate::operator::Operator;
+    #[pymodule_export]
+    use crate::parallel::{Job, Kernel, Request, Sharding, decline};
 
     #[pymodule_init]
     fn init(module: &Bound<PyModule>) -> PyResult<()> {

@@ -19,8 +19,8 @@ const SEED: &str = "seed";
 /// An operation, and the names of its tensors in the order in which they are passed.
 #[pyclass(frozen, module = "tilefold._native")]
 pub struct Operator {
-    operation: Operation,
-    roles: Vec<Option<Role>>,
+    pub operation: Operation,
+    pub roles: Vec<Option<Role>>,
 }
 
 #[pymethods]
@@ -82,7 +82,7 @@ impl Operator {
 }
 
 impl Operator {
-    fn read<'py>(
+    pub fn read<'py>(
         &self,
         tensors: &Bound<'py, PyTuple>,
         settings: Settings,
@@ -121,7 +121,7 @@ impl Operator {
     }
 }
 
-fn launch<'py>(call: Call<'py>, schedule: Option<&Schedule>) -> Outcome<Option<Bound<'py, PyTuple>>> {
+pub fn launch<'py>(call: Call<'py>, schedule: Option<&Schedule>) -> Outcome<Option<Bound<'py, PyTuple>>> {
     refuse_forked()?;
     if call.place.is_cpu() {
         return portable::run(call).map(Some);

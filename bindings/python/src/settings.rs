@@ -38,7 +38,7 @@ macro_rules! settings {
     ($($name:ident: $type:ty = $schema:literal,)*) => {
         /// The options of a call, which Python passes as a tuple in this order.
         #[derive(Clone, Default, PartialEq, Eq, Hash)]
-        pub struct Settings { $($name: $type,)* }
+        pub struct Settings { $($name: $type,)* accumulate: bool }
 
         impl Settings {
             /// Each option's type in an operator's schema, and its name.
@@ -97,6 +97,28 @@ fn reach(keys: Option<i64>) -> Result<Option<u32>> {
 }
 
 impl Settings {
+    /// Those of a context-parallel program's kernel.
+    pub fn of_step(options: &Options) -> Self {
+        let float = |value: f32| Float(value.to_bits());
+        Settings {
+            scale: options.scale.map(float),
+            causal: Flag(options.causal),
+            top_left: Flag(options.alignment == Alignment::TopLeft),
+            window_left: options.window.left.map(i64::from),
+            window_right: options.window.right.map(i64::from),
+            softcap: options.softcap.map(float),
+            dropout_p: float(options.dropout.map_or(0.0, |dropout| dropout.probability)),
+            query_offset: options.offsets.query.into(),
+            key_offset: options.offsets.key.into(),
+            head_offset: options.offsets.head.into(),
+            deterministic: Flag(options.deterministic),
+            max_seqlen_q: options.max_query_len.map(|most| most as i64),
+            max_seqlen_k: options.max_key_len.map(|most| most as i64),
+            accumulate: options.accumulate,
+            ..Settings::default()
+        }
+    }
+
     /// Whether the call needs a seed.
     pub fn drops(&self) -> bool {
         self.dropout_p.get() != 0.0
@@ -107,6 +129,7 @@ impl Settings {
         matches!(self.kernels.as_deref(), Some("core" | "matrix"))
     }
 
+    #[allow(clippy::needless_update, reason = "a new option must not have to be one of Python's")]
     pub fn options(&self, seed: u64) -> Result<Options> {
         Ok(Options {
             scale: self.scale.map(Float::get),
@@ -130,6 +153,7 @@ impl Settings {
             splits: Some(count("num_splits", self.num_splits)?).filter(|&splits| splits > 0),
             kernels: self.kernels.as_deref().map(str::parse).transpose()?,
             tile: self.tile.as_deref().map(str::parse).transpose()?,
+            accumulate: self.accumulate,
             ..Options::default()
         })
     }

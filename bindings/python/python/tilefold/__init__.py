@@ -7,7 +7,7 @@ flash-attn 2's, and `tilefold.flash_attn_interface` for flash-attn 3's. `tilefol
 
 import os
 
-from . import _native, flash_attn_interface, transformers
+from . import _native, distributed, flash_attn_interface, transformers
 from ._attention import attention
 from ._flash_attn import (
     flash_attn_func,
@@ -28,6 +28,7 @@ __all__ = [
     "attention",
     "check",
     "copy_pages",
+    "distributed",
     "flash_attn_func",
     "flash_attn_interface",
     "flash_attn_kvpacked_func",

@@ -1,6 +1,8 @@
 """tilefold as an attention implementation of Hugging Face transformers."""
 
-__all__ = ["NAME", "register"]
+from ._switch import enable_context_parallel
+
+__all__ = ["NAME", "enable_context_parallel", "register"]
 
 NAME = "tilefold"
 
