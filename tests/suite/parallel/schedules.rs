@@ -98,7 +98,7 @@ fn a_rings_memory_does_not_grow_with_the_ranks() {
             let programs = programs(scheme, world, &[0, world * SHARD], &Options::causal(), pass);
             programs.map(|program| program.scratch_bytes()).max().unwrap()
         };
-        let (few, many) = (most(24), most(48));
+        let (few, many) = (most(21), most(41));
         assert!(many <= few && few <= 13 * inputs, "{scheme:?} {pass:?}: {few} and {many} for inputs of {inputs}");
     }
 }

@@ -12,6 +12,9 @@ pub const SCHEMES: [Scheme; 4] = [Scheme::Ring, Scheme::Zigzag, Scheme::Llama3 {
 /// Long enough for a peer to compile its kernels on a busy machine.
 pub const PATIENCE: Duration = Duration::from_secs(300);
 
+/// The f32 rounding of terms that cancel.
+const NOISE: f64 = 1e-6;
+
 type Host = Tensors<HostTensor>;
 
 #[derive(Clone, Debug)]
@@ -84,6 +87,10 @@ impl Trial {
         SCHEMES.into_iter().flat_map(kinds).collect()
     }
 
+    fn result_dtype(&self) -> DType {
+        if self.options.f32_output { DType::F32 } else { self.dtype }
+    }
+
     fn boundaries(&self) -> Vec<usize> {
         (0..=self.lengths.len()).map(|n| self.lengths[..n].iter().sum()).collect()
     }
@@ -124,7 +131,11 @@ impl Trial {
         let pulls = [Dout, Dlse].map(|role| Some((role, tensors.take(role)?)));
         let mut tensors = device.run(Operation::Forward, &tensors.as_ref(), &options).unwrap().0;
         tensors.extend(pulls.into_iter().flatten());
-        device.run(Operation::Backward, &tensors.as_ref(), &options).unwrap().0.map(|tensor| tensor.read().unwrap())
+        // The backward pass reads `out` as the caller got it.
+        let out = tensors.get(Out).unwrap().read().unwrap();
+        tensors.set(Out, device.upload(&out.to_dtype(self.result_dtype())).unwrap());
+        let (tensors, _) = device.run(Operation::Backward, &tensors.as_ref(), &options).unwrap();
+        tensors.map(|tensor| tensor.read().unwrap()).with(Out, out)
     }
 
     pub fn documents(&self, rank: usize, world: usize) -> Documents {
@@ -165,7 +176,7 @@ impl Trial {
                     results.get(role).unwrap(),
                     cut(role, wanted.get(role).unwrap(), &sharding.tokens(*rank).unwrap()),
                 );
-                let dtype = if role.is_wide() && !self.options.f32_output { self.dtype } else { DType::F32 };
+                let dtype = if role.is_wide() { self.result_dtype() } else { DType::F32 };
                 assert_eq!((own.shape(), own.layout().dtype()), (part.shape(), dtype), "`{role}` of {self:?}");
                 got.extend(own.values());
                 want.extend(part.values());
@@ -175,9 +186,7 @@ impl Trial {
                 got = (0..width).map(|head| got[head..].iter().step_by(width).sum()).collect();
                 want.truncate(width);
             }
-            // Where terms cancel, the rounding of `out` shows in a gradient.
-            let noise = if role.is_gradient() { tilefold_conformance::tolerance(Out, self.dtype) / 4.0 } else { 0.0 };
-            let error = compare(role, self.dtype, &got, &want, width, noise);
+            let error = compare(role, self.dtype, &got, &want, width, NOISE);
             errors.set(role, error.unwrap_or_else(|why| panic!("{why}, on {world} ranks: {self:?}")));
         }
         errors

@@ -26,6 +26,8 @@ def documents(ranks):
 
 
 def qkv(ranks, *tokens):
+    # Ranks have drawn different amounts, since they are in different groups.
+    torch.manual_seed(tokens[-1])
     return [ranks.rand(*tokens, heads, 32).requires_grad_() for heads in (4, 2, 2)]
 
 
@@ -36,14 +38,14 @@ def compare(ranks, divided, whole, inputs, **sharding):
     found = cp.gather(out, **sharding), cp.gather(lse, dim=-1, **sharding)
     wanted = whole(*inputs[:3])
     bounds = reference.BOUNDS[ranks.dtype]
-    assert out.dtype == ranks.dtype and reference.error(found[0], wanted[0]) <= bounds[0]
+    assert out.dtype == ranks.dtype and reference.error(found[0], wanted[0]) <= bounds[0], sharding
     reference.assert_lse(found[1], wanted[1].double())
     pulls = [ranks.rand(*x.shape, dtype=x.dtype) for x in found]
     expected = torch.autograd.grad(wanted, inputs, [pull.to(x.dtype) for pull, x in zip(pulls, wanted, strict=True)])
     for gradient, other in zip(torch.autograd.grad(found, inputs, pulls), expected, strict=True):
         gradient = gradient.contiguous()
         dist.all_reduce(gradient, group=sharding["group"])
-        assert reference.error(gradient, other) <= bounds[1]
+        assert reference.error(gradient, other) <= bounds[1], sharding
 
 
 def check_dense_schemes_match_one_device(ranks):

@@ -72,6 +72,8 @@ def run(rank, kind, folder):
 if __name__ == "__main__":
     if sys.platform == "linux":
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    # An earlier run's store would name ports that are no longer its ranks'.
+    Path(sys.argv[2], "store").unlink(missing_ok=True)
     fork = multiprocessing.get_context("fork")
     processes = [fork.Process(target=run, args=(rank, sys.argv[1], Path(sys.argv[2]))) for rank in range(WORLD)]
     for process in processes:
