@@ -8,6 +8,7 @@ mod hopper;
 mod large;
 mod pages;
 mod parallel;
+mod quantised;
 mod sampling;
 mod serving;
 mod shaders;

@@ -129,7 +129,6 @@ impl Settings {
         matches!(self.kernels.as_deref(), Some("core" | "matrix"))
     }
 
-    #[allow(clippy::needless_update, reason = "a new option must not have to be one of Python's")]
     pub fn options(&self, seed: u64) -> Result<Options> {
         Ok(Options {
             scale: self.scale.map(Float::get),
