@@ -105,7 +105,7 @@ impl Group {
         let request = request.and_then(|request| check_backward(&given, options).map(|()| request));
         let mut results = self.run(request, pass, &given)?;
         let [dq, dk, dv] = [Role::Dq, Role::Dk, Role::Dv].map(|role| results.require(role).cloned());
-        Ok(Gradients { dq: dq?, dk: dk?, dv: dv?, dsinks: results.take(Role::Dsinks) })
+        Ok(Gradients { dq: dq?, dk: dk?, dv: dv?, dsinks: results.take(Role::Dsinks), dbias: None })
     }
 
     fn run(&mut self, request: Result<Request>, pass: Pass, inputs: &Tensors<&Tensor>) -> Result<Tensors<Tensor>> {

@@ -78,7 +78,7 @@ def _obstacle(model: "PreTrainedModel") -> str | None:
         return "it takes no `position_ids`"
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         return f"it has layers of the types {sorted(others)}"
-    if model._is_stateful or any(isinstance(module, torch.nn.Conv1d | torch.nn.RNNBase) for module in modules):
+    if getattr(model, "_is_stateful", False) or any(isinstance(module, torch.nn.Conv1d | torch.nn.RNNBase) for module in modules):
         return "it carries a state or a convolution along the tokens"
     if any(kind in str(getattr(module, "rope_type", "")) for module in modules for kind in _GROWING_ROPES):
         return "its rotary frequencies depend on the length"
