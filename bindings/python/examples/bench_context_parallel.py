@@ -146,9 +146,7 @@ def model(arguments: argparse.Namespace, program: Program, rank: int, pace: floa
 
 def report(arguments: argparse.Namespace, scheme: str, whole: float) -> None:
     inputs, ideal = draw(arguments, arguments.tokens), whole / arguments.ranks
-    print(
-        f"\n{scheme}, measured\n| Rank | Forward ms | Backward ms | Of ideal | MiB allocated |\n{'| --: ' * 5}|"
-    )
+    print(f"\n{scheme}, measured\n| Rank | Forward ms | Backward ms | Of ideal | MiB allocated |\n{'| --: ' * 5}|")
     ranks = []
     for rank in range(arguments.ranks):
         programs = programs_of(job(arguments, scheme, inputs, arguments.ranks), rank, arguments.device)
@@ -162,9 +160,7 @@ def report(arguments: argparse.Namespace, scheme: str, whole: float) -> None:
     print(f"The slowest rank reaches {ideal / slowest:.1%} of ideal.")
 
     print(f"\n{scheme}, a MODEL and no measurement: {arguments.tokens} tokens a GPU, as a share of ideal")
-    print(
-        f"| GPUs | GB sent by a rank | All on NVLink | Nodes of {GPUS_IN_A_NODE} on InfiniBand |\n{'| --: ' * 4}|"
-    )
+    print(f"| GPUs | GB sent by a rank | All on NVLink | Nodes of {GPUS_IN_A_NODE} on InfiniBand |\n{'| --: ' * 4}|")
     for world in arguments.model:
         larger = job(arguments, scheme, inputs, world)
         sample = {rank: programs_of(larger, rank, torch.device("cpu")) for rank in {0, world // 2, world - 1}}

@@ -28,16 +28,14 @@ def outcomes(request, tmp_path_factory):
     if request.param == "cuda":
         require_cuda()
     folder = tmp_path_factory.mktemp("ranks")
-    # Asking CUDA whether there is a GPU would keep forks from using it.
-    environment = os.environ | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
-    subprocess.run([sys.executable, RANKS / "launch.py", request.param, folder], env=environment, check=True)
+    subprocess.run([sys.executable, RANKS / "launch.py", request.param, folder], check=False)
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(4)]
 
 
 @pytest.mark.parametrize("check", CHECKS)
 def test_on_every_rank(outcomes, check):
-    for rank, outcome in enumerate(outcomes):
-        assert (found := outcome.get(check, "not reached")) == "passed", f"rank {rank}: {found}"
+    found = [outcome.get(check, "not reached") for outcome in outcomes]
+    assert found == ["passed"] * 4, "\n".join(found)
 
 
 def test_torchrun_trains_as_one_device_does(device):

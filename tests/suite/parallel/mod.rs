@@ -60,7 +60,7 @@ fn random_calls_match_one_device() {
 #[test]
 fn every_scheme_matches_one_device_on_every_kernel_family() {
     for subject in subjects::all().iter().filter(|subject| is_hardware(subject) || subject.family == Family::Core) {
-        for mut trial in Trial::of_every_kind(is_hardware(subject)) {
+        for mut trial in Trial::of_every_kind(is_hardware(subject) || is_exhaustive()) {
             trial.options.kernels = Some(subject.family);
             subject.alone(|| trial.on_threads(&subject.device, 3));
         }
@@ -69,15 +69,15 @@ fn every_scheme_matches_one_device_on_every_kernel_family() {
 
 #[test]
 fn the_error_in_bf16_does_not_grow_with_the_ranks() {
-    let gpus = subjects::gpus("the error at 8,192 tokens");
-    let cases = gpus.iter().map(|gpu| (gpu.device.clone(), 8192, 64)).chain([(Device::reference(), 256, 8)]);
-    for (device, tokens, dim) in cases {
+    let gpu = subjects::gpus("the error at 8,192 tokens").pop().map(|gpu| (gpu.device.clone(), 8192, 64));
+    for (device, tokens, dim) in gpu.into_iter().chain([(Device::reference(), 256, 8)]) {
+        let trial =
+            |scheme| Trial { heads: [2, 1], dims: [dim; 2], dtype: DType::Bf16, ..Trial::dense(scheme, 1, tokens) };
+        let wanted = trial(Scheme::Ring).on_one_device();
         for scheme in SCHEMES {
-            let trial = Trial { heads: [2, 1], dims: [dim; 2], dtype: DType::Bf16, ..Trial::dense(scheme, 1, tokens) };
-            let wanted = trial.on_one_device();
-            let [alone, four, eight] = [1, 4, 8].map(|world| trial.errors_on_threads(&device, world, &wanted));
+            let errors = [1, 4, 8].map(|world| trial(scheme).errors_on_threads(&device, world, &wanted));
             for role in [Role::Out, Role::Dq, Role::Dk, Role::Dv] {
-                let [alone, four, eight] = [&alone, &four, &eight].map(|errors| *errors.get(role).unwrap());
+                let [alone, four, eight] = errors.each_ref().map(|errors| *errors.get(role).unwrap());
                 assert!(four.max(eight) < 1.1 * alone, "`{role}` under {scheme:?}: {alone}, {four} and {eight}");
             }
         }

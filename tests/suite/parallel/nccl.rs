@@ -65,7 +65,7 @@ fn a_peer_that_dies_or_stalls_is_an_error() {
         let trial = Trial::dense(Scheme::Zigzag, 1, 256);
         trial.run(device, &mut group, rank, world).unwrap();
         if rank == 1 {
-            std::thread::sleep(if world == 2 { Duration::ZERO } else { TIMEOUT + Duration::from_secs(3) });
+            std::thread::sleep(if world == 2 { Duration::from_secs(1) } else { TIMEOUT + Duration::from_secs(3) });
             std::process::exit(0);
         }
         assert!(matches!(trial.run(device, &mut group, rank, world), Err(Error::Peer(_))));

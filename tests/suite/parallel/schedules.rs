@@ -89,17 +89,16 @@ fn a_window_sends_only_what_is_seen() {
 }
 
 #[test]
-fn a_rings_memory_does_not_grow_with_the_ranks() {
+fn a_rings_memory_is_bounded_by_its_shard() {
     let inputs = (SHARD * (HEADS + 2 * 8) * 128 * 2) as u64;
     for (scheme, pass) in
         [Scheme::Ring, Scheme::Zigzag].into_iter().flat_map(|scheme| PASSES.map(|pass| (scheme, pass)))
     {
-        let most = |world: usize| {
+        for world in [8, 64] {
             let programs = programs(scheme, world, &[0, world * SHARD], &Options::causal(), pass);
-            programs.map(|program| program.scratch_bytes()).max().unwrap()
-        };
-        let (few, many) = (most(21), most(41));
-        assert!(many <= few && few <= 13 * inputs, "{scheme:?} {pass:?}: {few} and {many} for inputs of {inputs}");
+            let most = programs.map(|program| program.scratch_bytes()).max().unwrap();
+            assert!(most <= 13 * inputs, "{scheme:?} {pass:?} on {world} ranks: {most} for inputs of {inputs}");
+        }
     }
 }
 

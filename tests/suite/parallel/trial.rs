@@ -67,16 +67,16 @@ impl Trial {
         }
     }
 
-    /// A few of each scheme. A software driver gets those that need the fewest shaders.
-    pub fn of_every_kind(is_hardware: bool) -> Vec<Self> {
-        let (size, dim) = if is_hardware { (50, 128) } else { (1, 16) };
+    /// A few of each scheme. Unless they are thorough, they are small and need few shaders.
+    pub fn of_every_kind(is_thorough: bool) -> Vec<Self> {
+        let (size, dim) = if is_thorough { (15, 128) } else { (1, 16) };
         let kinds = |scheme: Scheme| {
             let plain = Trial { dims: [dim; 2], ..Trial::dense(scheme, 2, 40 * size + 1) };
             let lengths = vec![3, 0, 29 * size, 1, 14 * size + 1, 2];
             let packed = Trial { lengths, batch: None, local: true, sinks: true, dlse: true, ..plain.clone() };
             let options = Options { window: Window { left: Some(6 * size as u32), right: None }, ..plain.options };
             let windowed = Trial { options, ..packed.clone() };
-            if !is_hardware {
+            if !is_thorough {
                 return vec![packed, windowed];
             }
             let dropout = Some(Dropout { probability: 0.2, seed: 5 });

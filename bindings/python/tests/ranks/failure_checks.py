@@ -6,6 +6,7 @@ import time
 
 import pytest
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import _set_pg_timeout
 
 from tilefold import distributed as cp
 
@@ -36,15 +37,15 @@ def check_ranks_that_disagree_are_all_told_on_what(ranks):
 def check_a_stalled_or_dead_peer_is_an_error(ranks):
     # Without this, PyTorch ends the process on NCCL's time-out, and raises nothing.
     os.environ["TORCH_NCCL_BLOCKING_WAIT"] = "1"
-    timeout = datetime.timedelta(seconds=10 if ranks.device.type == "cuda" else 2)
-    # Making a group counts against its time-out too.
-    cp.gather(ranks.rand(1, 2))
-    pairs = [dist.new_group(pair, timeout) for pair in ([0, 1], [2, 3])]
+    pairs = [dist.new_group(pair) for pair in ([0, 1], [2, 3])]
     rank, x = dist.get_rank(), ranks.rand(2, 8, 4, 32).requires_grad_()
     out = cp.attention(x, x[:, :, :2], x[:, :, :2], group=pairs[rank // 2])
-    if rank == 1:
-        time.sleep(2 * timeout.total_seconds())
-    elif rank != 3:
-        # Rank 1 is there, but silent. Rank 3 is about to exit.
+    dist.barrier(pairs[rank // 2])
+    # Only now, since a busy machine could miss it on the way here.
+    _set_pg_timeout(datetime.timedelta(seconds=2), pairs[rank // 2])
+    if rank % 2:
+        # Rank 1 stays silent past the time-out, and rank 3 exits before it.
+        time.sleep(5 if rank == 1 else 0.5)
+    else:
         with pytest.raises(RuntimeError, match="lost a peer, or got no answer in time"):
             out.sum().backward()

@@ -15,6 +15,8 @@ import traceback
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+# Asking CUDA itself whether there is a GPU would keep forks from using it.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 import attention_checks
 import failure_checks
@@ -64,7 +66,7 @@ def run(rank, kind, folder):
         print(f"rank {rank}: {name} in {time.monotonic() - start:.1f} s: {outcomes[name]}", flush=True)
         (folder / f"{rank}.json").write_text(json.dumps(outcomes))
         if outcomes[name] != "passed":
-            break
+            os._exit(1)
     # Peers may be dead or out of step, so nothing waits for them.
     os._exit(0)
 
@@ -78,5 +80,10 @@ if __name__ == "__main__":
     processes = [fork.Process(target=run, args=(rank, sys.argv[1], Path(sys.argv[2]))) for rank in range(WORLD)]
     for process in processes:
         process.start()
+    while any(process.is_alive() for process in processes) and not any(process.exitcode for process in processes):
+        time.sleep(0.1)
+    # After a failure, the others get a moment to report theirs.
     for process in processes:
-        process.join()
+        process.join(3)
+        process.kill()
+    sys.exit(any(process.exitcode != 0 for process in processes))

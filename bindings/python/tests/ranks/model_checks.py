@@ -90,7 +90,7 @@ def check_models_match_one_device(ranks):
         divided = copy.deepcopy(whole)
         enable_context_parallel(divided, scheme=scheme)
         if "position_ids" in inputs:
-            divided.gradient_checkpointing_enable()
+            getattr(divided, "activation_checkpointing_enable", divided.gradient_checkpointing_enable)()
         assert_adds_up(divided, whole, inputs, scheme=scheme)
 
 

@@ -72,13 +72,18 @@ def _obstacle(model: "PreTrainedModel") -> str | None:
     config, modules = model.config, list(model.modules())
     if any(isinstance(getattr(module, "_tilefold_guard", None), _Guard) for module in modules):
         return "it already is"
-    if config.is_encoder_decoder or model.base_model.config is not config or config.get_text_config() is not config:
+    parts = [module.config for module in modules if hasattr(module, "set_attn_implementation")]
+    if config.is_encoder_decoder or any(part is not config for part in (*parts, config.get_text_config())):
         return "it is more than a text decoder"
     if "position_ids" not in inspect.signature(model.base_model.forward).parameters:
         return "it takes no `position_ids`"
+    if any(hasattr(module, "create_position_ids_from_input_ids") for module in modules):
+        return "its positions do not count from 0"
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         return f"it has layers of the types {sorted(others)}"
-    if getattr(model, "_is_stateful", False) or any(isinstance(module, torch.nn.Conv1d | torch.nn.RNNBase) for module in modules):
+    if getattr(model, "_is_stateful", False) or any(
+        isinstance(module, torch.nn.Conv1d | torch.nn.RNNBase) for module in modules
+    ):
         return "it carries a state or a convolution along the tokens"
     if any(kind in str(getattr(module, "rope_type", "")) for module in modules for kind in _GROWING_ROPES):
         return "its rotary frequencies depend on the length"
