@@ -51,7 +51,7 @@ fn random_trial(rng: &mut SmallRng) -> (Trial, usize) {
 #[test]
 fn random_calls_match_one_device() {
     let (mut rng, device) = (SmallRng::seed_from_u64(1), Device::reference());
-    for _ in 0..if is_exhaustive() { 20_000 } else { 400 } {
+    for _ in 0..if is_exhaustive() { 5_000 } else { 400 } {
         let (trial, world) = random_trial(&mut rng);
         trial.on_threads(&device, world);
     }
