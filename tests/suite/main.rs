@@ -10,6 +10,7 @@ mod pages;
 mod parallel;
 mod quantised;
 mod sampling;
+mod scaling;
 mod serving;
 mod shaders;
 mod subjects;
