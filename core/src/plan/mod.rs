@@ -170,8 +170,8 @@ impl Demand {
     /// How many times the work of a lone block it takes to cover one with this tile.
     pub fn waste(&self, tile: &Tile) -> f64 {
         let along = |block: u64, tile: u32| match u64::from(tile) {
-            tile if block % tile == 0 => 1.0,
-            tile => (tile + if tile % block == 0 { 0 } else { block }) as f64 / block as f64,
+            tile if block.is_multiple_of(tile) => 1.0,
+            tile => (tile + if tile.is_multiple_of(block) { 0 } else { block }) as f64 / block as f64,
         };
         self.block.map_or(1.0, |[rows, keys]| along(rows, tile.rows()) * along(keys, tile.keys))
     }
