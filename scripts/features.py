@@ -50,12 +50,12 @@ def peers(row: Result, device: str) -> Iterator[tuple[str, Step]]:
         flex = partial(flex, block_mask=create_block_mask(lambda b, h, i, j: i >= j, None, None, queries, keys, device))
     if bias is not None:
         flex = partial(flex, score_mod=lambda score, b, h, i, j: score + bias[h, i, j])
-    yield "flex", lambda qkv: flex(*qkv)
+    yield "flex", lambda qkv: flex(qkv[0], qkv[1], qkv[2])
 
     def sdpa(backend: SDPBackend, qkv: list[Tensor]) -> Tensor:
         with sdpa_kernel(backend):
-            mask = None if bias is None else bias[None]
-            return torch.nn.functional.scaled_dot_product_attention(*qkv, attn_mask=mask, is_causal=causal)
+            (q, k, v), mask = qkv, None if bias is None else bias[None]
+            return torch.nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal)
 
     for backend in () if isinstance(shaping, dict) else (SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION):
         yield backend.name.lower(), partial(sdpa, backend)

@@ -181,7 +181,7 @@ def time_graph(step: Callable[[list[Tensor]], Tensor], copies: list[list[Tensor]
         graph.replay()
         end.record()
     torch.cuda.synchronize()
-    milliseconds = statistics.median(start.elapsed_time(end) for start, end in spans)
+    milliseconds: float = statistics.median(start.elapsed_time(end) for start, end in spans)
     return round(1e3 * milliseconds / len(copies), 2)
 
 

@@ -169,7 +169,6 @@ impl Settings {
             kernels: self.kernels.as_deref().map(str::parse).transpose()?,
             tile: self.tile.as_deref().map(str::parse).transpose()?,
             accumulate: self.accumulate,
-            ..Options::default()
         })
     }
 }
