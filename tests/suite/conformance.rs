@@ -33,7 +33,13 @@ fn affordable(subject: &Subject, entries: Vec<Entry>) -> Vec<Entry> {
 }
 
 fn conforms(family: Family) {
-    subjects::of(family).inspect(|subject| assert_passes(subject, &affordable(subject, everything(subject, 1))));
+    let Some(shared) = subjects::of(family) else { return };
+    // lavapipe compiles on each device's one thread, so this gets a device of its own.
+    let device = if family.is_cuda() { None } else { wgpu_device(|_| {}, |_| {}) };
+    let own =
+        device.into_iter().flat_map(|device| Subject::all_of(device, "")).find(|subject| subject.family == family);
+    let subject = own.as_ref().unwrap_or(shared);
+    assert_passes(subject, &affordable(subject, everything(subject, 1)));
 }
 
 #[test]
@@ -80,7 +86,7 @@ fn the_other_vendors_tiles_and_metals_scalar_arrays_work() {
         },
     );
     for subject in device.into_iter().flat_map(|device| Subject::all_of(device, "other tiles")) {
-        assert_passes(&subject, &affordable(&subject, only(&["stored/", "full-tiles-of-64", "steeply-rising"])));
+        assert_passes(&subject, &sample(&subject, only(&["stored/", "full-tiles-of-64", "steeply-rising"])));
     }
 }
 

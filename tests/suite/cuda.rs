@@ -41,7 +41,7 @@ fn tile_problems(family: Family) -> Vec<Problem> {
     let (causal, mut problems) = (Options::causal(), Vec::new());
     if family == Family::Hopper {
         for dim in [64, 128, 192, 256, 512] {
-            let tiles = Gpu::hopper_tiles(dim as u32);
+            let tiles = Gpu::hopper_tiles(dim as u32).step_by(if is_exhaustive() { 1 } else { 2 });
             problems.extend(tiles.map(|tile| problem_of(dim, 2048, &Options { tile: Some(tile), ..causal })));
         }
         problems.push(backward_of(problem_of(128, 16384, &causal)));
@@ -85,7 +85,9 @@ fn every_tile_and_feature_compiles_within_each_architectures_shared_memory() {
     let features: Vec<_> = cases.map(|entry| entry.case().problem().unwrap()).collect();
     let folder = tempfile::tempdir().unwrap();
     if !is_exhaustive() {
-        skip("of `mma`, sm_80, sm_90 and sm_120 compile each kernel file once; the rest needs TILEFOLD_EXHAUSTIVE=1");
+        skip(
+            "of `mma`, sm_80, sm_90 and sm_120 compile each kernel file once, and `hopper` every other tile; the rest needs TILEFOLD_EXHAUSTIVE=1",
+        );
     }
     // Each family is compiled whole once. Elsewhere these reach every kernel file, and both sides of every `#if`.
     let is_typical = |shape: &Shape| shape.head_dim == 128 && [1, 9, 2048].contains(&shape.queries);

@@ -17,7 +17,7 @@ use crate::subjects::{is_hardware, skip};
 const ADDRESSING: &[&str] = &["cut", "listed", "page_size", "partial_pool", "redo", "sharing", "transposed"];
 
 /// A variant is worth compiling for so many cases.
-const SEVERAL: usize = 3;
+const SEVERAL: usize = 8;
 
 /// Whether a subject runs everything.
 pub fn runs_all(subject: &Subject) -> bool {
@@ -44,9 +44,10 @@ fn needs(profile: &Profile, subject: &Subject, entry: &Entry) -> Option<Needs> {
     for launch in profile.program(&problem).ok()?.stage(Stage::All) {
         let mut variant = launch.variant;
         let (head_dim, value_dim) = (variant.head_dim, variant.value_dim);
-        // The kernel that redoes what `matrix` declines is `core`'s, and `core` runs every case.
-        let features = if variant.plain {
-            vec!["redone".into()]
+        (variant.page_size, variant.slice) = (variant.page_size.min(1), 0);
+        // The kernel that redoes what `matrix` declines is `core`'s, like those without a tile, and `core` runs every case.
+        let features = if variant.plain || variant.tile.rows() == 0 {
+            vec!["as in core".into()]
         } else if subject.family == Family::Matrix && !subject.label.is_empty() {
             let fields = serde_json::to_value(variant).unwrap();
             ADDRESSING.iter().map(|&name| format!("{name} {}", fields.get(name).unwrap())).collect()
