@@ -19,16 +19,16 @@ struct Warp {
     return seen_by_rows(p, *item, first_row + first, first_row + last);
   }
 
-  // Turns products into scores, unless a scale is all that they need. `bias` adds to a lane's element n of its row r.
-  template <int N, class Bias>
-  DEVICE void score(Sums<N>& scores, int first_key, Bias bias) const {
+  // Turns products into scores, unless a scale is all that they need.
+  template <int N>
+  DEVICE void score_without_bias(Sums<N>& scores, int first_key) const {
     const float key_scale = scale_of(terms.k_scale, *item);
     UNROLL for (int r = 0; SCALED_EARLY && r < LANE_ROWS; r++) {
       const float slope = ALIBI ? *terms.slopes.row<float>(item->sequence, 0, row(r).head) : 0.f;
       const int distance = item->position + row(r).step - first_key;
       UNROLL for (int n = 0; n < scores.PER_ROW; n++) {
         const float product = QUANTISED ? scores(r, n) * key_scale : scores(r, n);
-        scores(r, n) = bias(with_alibi(capped(p, product), slope, distance - scores.column(n)), r, n);
+        scores(r, n) = with_alibi(capped(p, product), slope, distance - scores.column(n));
       }
     }
   }
@@ -36,21 +36,17 @@ struct Warp {
   // The same with the bias straight from global memory.
   template <int N>
   DEVICE void score(Sums<N>& scores, int first_key) const {
-    if constexpr (BIASED) {
-      const int left = item->key_end - first_key - scores.column(0);
-      auto score_as = [&](Format format) {
-        const View typed = {nullptr, 0, 0, 0, format};
-        score(scores, first_key, [&](float s, int r, int n) {
-          const char* own = row(r).in_scores(terms.bias, *item) + (first_key + scores.column(0)) * (format == AS_F32 ? 4 : 2);
-          const int e = n / 2 * 8 + n % 2;
-          return with_bias(s, e < left ? typed.load(own, e) : 0.f, format);
-        });
-      };
-      if (terms.bias.format == AS_F32) score_as(AS_F32);
-      else score_as(BF16 ? AS_BF16 : AS_F16);
-    } else {
-      score(scores, first_key, [](float s, int, int) { return s; });
-    }
+    score_without_bias(scores, first_key);
+    const int own_key = first_key + scores.column(0), left = item->key_end - own_key;
+    auto add = [&](Format format) {
+      const View typed = {nullptr, 0, 0, 0, format};
+      scores.each([&](float& s, int r, int n) {
+        const char* own = row(r).in_scores(terms.bias, *item) + own_key * (format == AS_F32 ? 4 : 2);
+        const int e = n / 2 * 8 + n % 2;
+        s = with_bias(s, e < left ? typed.load(own, e) : 0.f, format);
+      });
+    };
+    if constexpr (BIASED) terms.bias.format == AS_F32 ? add(AS_F32) : add(BF16 ? AS_BF16 : AS_F16);
   }
 
   template <int N>

@@ -30,11 +30,17 @@ struct BiasBuffer {
   // `Warp::score`, after which the tile at `next_key` is fetched.
   DEVICE void score(const Warp& warp, Sums<KEYS>& scores, int first_key, int next_key) {
     if (BIASED && coming == first_key) {
-      Factors<KEYS> bias;
+      warp.score_without_bias(scores, first_key);
       await_copies<0>();
       __syncwarp();
-      bias.load(tile);
-      warp.score(scores, first_key, [&](float s, int r, int n) { return with_bias(s, bias.element(r, n), BF16 ? AS_BF16 : AS_F16); });
+      UNROLL for (int j = 0; j < KEYS / 16; j++) {
+        Factors<16> bias;
+        load_matrices(bias.at[0][0], tile.block<false>(0, j));
+        UNROLL for (int n = 0; n < 4 * LANE_ROWS; n++) {
+          float& score = scores(n / 4, 4 * j + n % 4);
+          score = with_bias(score, bias.element(n / 4, n % 4), BF16 ? AS_BF16 : AS_F16);
+        }
+      }
     } else {
       warp.score(scores, first_key);
     }
