@@ -35,11 +35,13 @@ DEVICE void multiply(Sums<KEYS>& sums, const Params& p, const Item& item, const 
 }
 
 KERNEL(THREADS)
-run(const __grid_constant__ Params p, const View q, const View dout, const View k, const View v, const __grid_constant__ View bias,
-    const View dbias, const __grid_constant__ View slopes, const __grid_constant__ View workspace, const View records) {
+run(const __grid_constant__ Params p, const View q, const View dout, const View k, const View v,
+    const __grid_constant__ View bias, const View dbias, const __grid_constant__ View slopes,
+    const __grid_constant__ View workspace, const View records) {
   extern __shared__ __align__(128) float memory[];
   await_stream();
-  const int row_tiles = ceil_div(p.tokens, KEYS), key_tiles = ceil_div(p.key_rows, KEYS), unit = blockIdx.x / key_tiles / row_tiles;
+  const int row_tiles = ceil_div(p.tokens, KEYS), key_tiles = ceil_div(p.key_rows, KEYS);
+  const int unit = blockIdx.x / key_tiles / row_tiles;
   const int own_sequence = unit / (p.heads * p.members), own_head = unit % (p.heads * p.members);
   const int own_query = blockIdx.x / key_tiles % row_tiles * KEYS, first_key = blockIdx.x % key_tiles * KEYS;
   const int first_row = warp_index() * GROUP_ROWS;

@@ -26,7 +26,8 @@ DEVICE Interval tile_rows(const Params& p, int rows, int t) {
 // Narrows an item that stands for a whole sequence to tile t of its rows, and to its part of the keys that they see.
 DEVICE void take_tile(const Params& p, Item& item, int t) {
   const int anchor = anchor_of(p, item);
-  const Interval by_any = seen(p, anchor, {item.key_begin, item.key_end}, item.position, item.position + tokens_in(p, item.rows - 1));
+  const Interval by_any =
+      seen(p, anchor, {item.key_begin, item.key_end}, item.position, item.position + tokens_in(p, item.rows - 1));
   const u32 tile = KEYS ? KEYS : p.tile_keys;
   // Transposed, it is the first rows that see the most. A mask's tiles start where its blocks do.
   const Interval rows =
@@ -98,7 +99,9 @@ struct Row {
   }
 
   // Its row of a tensor that is shaped like the scores.
-  DEVICE const char* in_scores(const View& tensor, const Item& item) const { return tensor.row(item.sequence, item.index + step, head); }
+  DEVICE const char* in_scores(const View& tensor, const Item& item) const {
+    return tensor.row(item.sequence, item.index + step, head);
+  }
 };
 
 // The keys that some position from that of row `first` to that of row `last` sees.

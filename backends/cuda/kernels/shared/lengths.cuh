@@ -20,7 +20,8 @@ struct Lengths {
       record.key_batch = rows ? rows.at(b) : b;
       record.key_begin = pads ? pads.at(b) : 0;
       const int turned = max(count, p.rotary_advances ? queries : 1);
-      if (record.cached < 0 || record.cached > min(min(p.keys, p.covered_keys) - count, p.rotary_positions - turned)) return IN_CACHE_SEQLENS;
+      const int most = min(min(p.keys, p.covered_keys) - count, p.rotary_positions - turned);
+      if (record.cached < 0 || record.cached > most) return IN_CACHE_SEQLENS;
       if (u32(record.key_batch) >= p.cache_rows) return IN_CACHE_BATCH_IDX;
       if (u32(record.key_begin) > record.cached) return IN_CACHE_LEFTPAD;
     } else {

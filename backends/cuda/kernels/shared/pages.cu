@@ -17,7 +17,8 @@ run(const Params p, const View cu_q, const View cu_k, const View cached, const V
   Interval needed = {};
   if (lengths.describe(p, record, queries, {0, added}) == NO_FAULT) {
     const Interval keys = {record.key_begin, record.key_end};
-    const int first_seen = queries ? seen(p, anchor_at(p, record.flags, 0), keys, record.position, record.position).begin : record.cached;
+    const Interval by_first = seen(p, anchor_at(p, record.flags, 0), keys, record.position, record.position);
+    const int first_seen = queries ? by_first.begin : record.cached;
     needed = {min(first_seen, record.cached), record.key_end};
   }
 

@@ -36,7 +36,8 @@ struct Tiles {
       : first(item.key_begin / max(KEYS, 1)), first_query(item.position - item.index) {
     if (!SPARSE || item.key_begin >= item.key_end) return;
     const int heads = TRANSPOSED ? p.heads_per_kv : p.group, units = ceil_div(p.mask_heads, heads);
-    const int unit = min(item.sequence, p.mask_batches - 1) * units + min(CUT ? item.head * p.heads_per_kv + p.first_member : item.head, units - 1);
+    const int own = CUT ? item.head * p.heads_per_kv + p.first_member : item.head;
+    const int unit = min(item.sequence, p.mask_batches - 1) * units + min(own, units - 1);
     const int row = min((item.index * p.group + item.member) / p.tile_rows, p.survey_rows - 1);
     survey = workspace.part<uint2>(p.survey_at) + (i64(unit) * p.survey_rows + row) * p.survey_words;
   }

@@ -14,7 +14,8 @@ DEVICE u32 widen_bytes(u32 word, bool odd) {
   }
 #if __CUDA_ARCH__ >= 890
   const u32 halves = widen_e4m3(permute_bytes(word, 0, 0x3120) >> 16 * odd);
-  return BF16 ? permute_bytes(__float_as_uint(widen(halves, false)), __float_as_uint(widen(halves >> 16, false)), 0x7632) : halves;
+  if (!BF16) return halves;
+  return permute_bytes(__float_as_uint(widen(halves, false)), __float_as_uint(widen(halves >> 16, false)), 0x7632);
 #else
   // The exponent and the mantissa, times what makes up for the other bias. Where they are all ones, a carry adds NaN.
   const u32 high = odd ? word : word << 8, magnitudes = BF16 ? high >> 4 & 0x07f007f0 : high >> 1 & 0x3f803f80;

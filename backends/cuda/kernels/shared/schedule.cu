@@ -129,7 +129,8 @@ DEVICE int row_tiles(const Params& p, const Record& record) { return ceil_div(re
 // The most tiles of keys that one tile of rows visits.
 DEVICE int key_tiles(const Params& p, const Record& record) {
   const int last = record.position + record.tokens - 1;
-  const Interval keys = seen(p, anchor_at(p, record.flags, record.position), {record.key_begin, record.key_end}, record.position, last);
+  const Interval keys =
+      seen(p, anchor_at(p, record.flags, record.position), {record.key_begin, record.key_end}, record.position, last);
   const u32 window = u32(p.left) + u32(p.right) + p.tile_rows;
   return keys.empty() ? 0 : ceil_div(min(u32(keys.end - keys.begin), window), p.tile_keys);
 }

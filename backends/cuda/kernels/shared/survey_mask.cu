@@ -16,7 +16,8 @@ KERNEL(HELPER_THREADS) run(const Params p, const View bits, const View survey, c
   if (pair >= i64(p.mask_batches) * units * p.survey_rows * p.survey_words) return;
   const int tile = pair % p.survey_words * 32 + lane(), row = pair / p.survey_words % p.survey_rows * p.tile_rows;
   const int unit = pair / p.survey_words / p.survey_rows;
-  const Interval own = {row / p.group, ceil_div(row + p.tile_rows, p.group)}, streamed = {tile * p.tile_keys, (tile + 1) * p.tile_keys};
+  const Interval own = {row / p.group, ceil_div(row + p.tile_rows, p.group)};
+  const Interval streamed = {tile * p.tile_keys, (tile + 1) * p.tile_keys};
   const Interval rows = entries(TRANSPOSED ? streamed : own, p.block_queries, p.mask_rows);
   const Interval columns = entries(TRANSPOSED ? own : streamed, p.block_keys, p.mask_columns);
 

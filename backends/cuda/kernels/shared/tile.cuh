@@ -127,7 +127,9 @@ struct SharedTile {
         copy_async<ONCE>(to, real ? source + panel * 128 : source - c * 16, real && wanted);
       } else if (NARROW) {
         auto element = [&](int n) { return wanted && e + n < DIM ? (source[panel * 128 + n] & 0xffu) << n % 4 * 8 : 0u; };
-        UNROLL for (int n = 0; n < 16; n += 4) store_shared(to + n, element(n) | element(n + 1) | element(n + 2) | element(n + 3));
+        UNROLL for (int n = 0; n < 16; n += 4) {
+          store_shared(to + n, element(n) | element(n + 1) | element(n + 2) | element(n + 3));
+        }
       } else {
         const u16* from = reinterpret_cast<const u16*>(source) + panel * 64;
         auto element = [&](int n) { return wanted && e + n < DIM ? u32(from[n]) : 0u; };

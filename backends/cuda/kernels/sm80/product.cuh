@@ -9,7 +9,10 @@
 // `OwnRows::read` gives the queries' columns that order, and `order_columns` puts the output's back.
 template <bool DOWN, int ROWS, int DIM, int COPIERS, bool NARROW>
 DEVICE void load_right(u32 (&b)[4], SharedTile<ROWS, DIM, COPIERS, NARROW> tile, int i, int j) {
-  if (!NARROW) return DOWN ? load_matrices_transposed(b, tile.template block<false>(i, j)) : load_matrices(b, tile.template block<true>(i, j));
+  if (!NARROW) {
+    const u32 row = tile.template block<!DOWN>(i, j);
+    return DOWN ? load_matrices_transposed(b, row) : load_matrices(b, row);
+  }
   u32 words[2];
   const u32 row = tile.chunk(lane() % 16, j) + i * 16 * 128;
   DOWN ? load_two_matrices_transposed(words, row) : load_two_matrices(words, row);
@@ -31,7 +34,8 @@ DEVICE void order_columns(Sums<COLUMNS>& sums) {
     UNROLL for (int first = 0; first < sums.PER_ROW; first += 4) {
       float ordered[4];
       UNROLL for (int n = 0; n < 4; n++) {
-        auto theirs = [&](int e) { return __shfl_sync(WHOLE_WARP, sums(r, first + n % 2 * 2 + e), n / 2 * 2 + lane() % 4 / 2, 4); };
+        const int holder = n / 2 * 2 + lane() % 4 / 2;
+        auto theirs = [&](int e) { return __shfl_sync(WHOLE_WARP, sums(r, first + n % 2 * 2 + e), holder, 4); };
         const float low = theirs(0), high = theirs(1);
         ordered[n] = lane() % 2 ? high : low;
       }

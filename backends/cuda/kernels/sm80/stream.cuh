@@ -60,7 +60,8 @@ struct Stream {
     UNROLL for (int turn = 0; turn < Keys::TURNS; turn++) {
       const u64 page = found.at[turn], row = PAGE_SIZE ? key(first, turn) % max(PAGE_SIZE, 1) : key(first, turn);
       // With so few rows, no key is read twice.
-      tile.template fetch<(KEY_GROUPS > 1 && ROW_GROUPS == 1)>(turn, rows + page * u32(tensor.batch_stride) + row * tensor.token_stride);
+      constexpr bool ONCE = KEY_GROUPS > 1 && ROW_GROUPS == 1;
+      tile.template fetch<ONCE>(turn, rows + page * u32(tensor.batch_stride) + row * tensor.token_stride);
     }
   }
 

@@ -8,7 +8,8 @@
 
 constexpr int DEPTH = Queries::WIDTH / 16, OWN_DEPTH = ceil_div(DEPTH, KEY_GROUPS), OWN_COLUMNS = Output::PER_ROW * 4;
 // The products take the queries' place.
-constexpr int PRODUCT_BYTES = WARPS * GROUP_ROWS * KEYS * 4, RING_START = Queries::BYTES > PRODUCT_BYTES ? Queries::BYTES : PRODUCT_BYTES;
+constexpr int PRODUCT_BYTES = WARPS * GROUP_ROWS * KEYS * 4;
+constexpr int RING_START = Queries::BYTES > PRODUCT_BYTES ? Queries::BYTES : PRODUCT_BYTES;
 
 using Held = Factors<16 * OWN_DEPTH>;
 

@@ -16,7 +16,8 @@ struct BiasBuffer {
 
   DEVICE void fetch(const Warp& warp, const Item& item, int first_key) {
     coming = -1;
-    if (!BIASED || warp.first_row >= item.rows || first_key + KEYS <= item.key_begin || !takes(warp.terms.bias, item, first_key)) return;
+    const bool wanted = warp.first_row < item.rows && first_key + KEYS > item.key_begin;
+    if (!BIASED || !wanted || !takes(warp.terms.bias, item, first_key)) return;
     await_copies<0>();
     __syncwarp();
     UNROLL for (int turn = 0; turn < Tile::TURNS; turn++) {

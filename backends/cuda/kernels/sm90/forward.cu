@@ -18,7 +18,8 @@ using Keys = StreamedTile<HEAD_DIM>;
 using Values = StreamedTile<VALUE_DIM>;
 // The output leaves through the buffer that its queries came in.
 constexpr int BUFFER_BYTES = OwnTile<TILE_ROWS, (HEAD_DIM > VALUE_DIM ? HEAD_DIM : VALUE_DIM)>::BYTES;
-constexpr bool HOLDS_QUERIES = Values::WIDTH / 2 + KEYS * 3 / 4 + Queries::WIDTH / 4 + (BIASED ? KEYS / 4 : 0) + 40 <= OWN_REGISTERS;
+constexpr bool HOLDS_QUERIES =
+    Values::WIDTH / 2 + KEYS * 3 / 4 + Queries::WIDTH / 4 + (BIASED ? KEYS / 4 : 0) + 40 <= OWN_REGISTERS;
 
 // The keys that any row of a warp's warpgroup sees, and those that all of its own rows see.
 struct __align__(16) Sight {
