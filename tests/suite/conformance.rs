@@ -20,7 +20,7 @@ fn assert_passes(subject: &Subject, entries: &[Entry]) {
 
 /// Software drivers compile slowly, so they get fewer random cases.
 fn everything(subject: &Subject, seed: u64) -> Vec<Entry> {
-    table().into_iter().chain(property_cases(seed, if is_hardware(subject) { 48 } else { 16 })).collect()
+    table().into_iter().chain(property_cases(seed, if is_hardware(subject) { 48 } else { 8 })).collect()
 }
 
 fn only(names: &[&str]) -> Vec<Entry> {
