@@ -50,6 +50,19 @@ pub struct Gradients {
     pub dbias: Option<Tensor>,
 }
 
+impl Gradients {
+    pub(crate) fn among(mut tensors: Tensors<Tensor>) -> Result<Self> {
+        let [dq, dk, dv] = [Role::Dq, Role::Dk, Role::Dv].map(|role| tensors.require(role).cloned());
+        Ok(Gradients {
+            dq: dq?,
+            dk: dk?,
+            dv: dv?,
+            dsinks: tensors.take(Role::Dsinks),
+            dbias: tensors.take(Role::Dbias),
+        })
+    }
+}
+
 #[cfg(not(target_family = "wasm"))]
 impl Device {
     /// The first GPU that CUDA can use, or else the best that wgpu can. With neither, the error says what to install.
@@ -161,15 +174,7 @@ impl Device {
         options: &Options,
     ) -> Result<Gradients> {
         let given = inputs.clone().with(Role::Out, &output.out).with(Role::Lse, &output.lse).with(Role::Dout, dout);
-        let (mut tensors, _) = self.run(Operation::Backward, &given, options)?;
-        let [dq, dk, dv] = [Role::Dq, Role::Dk, Role::Dv].map(|role| tensors.require(role).cloned());
-        Ok(Gradients {
-            dq: dq?,
-            dk: dk?,
-            dv: dv?,
-            dsinks: tensors.take(Role::Dsinks),
-            dbias: tensors.take(Role::Dbias),
-        })
+        Gradients::among(self.run(Operation::Backward, &given, options)?.0)
     }
 
     /// Any operation, once. It returns the given tensors together with the results that it had to allocate.

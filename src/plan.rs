@@ -142,14 +142,16 @@ impl Plan {
 
     #[cfg(not(target_family = "wasm"))]
     pub(crate) fn launch(&self, stage: Stage, tensors: &Tensors<&Tensor>, stream: crate::cuda::Stream) -> Result<()> {
-        fn memory(tensor: &Tensor) -> crate::cuda::DeviceMemory<'_> {
-            let Storage::Cuda(buffer) = &*tensor.storage else { unreachable!("the tensor's device was checked") };
-            buffer.memory()
-        }
         let (Kernels::Cuda(plan), Some(backend)) = (&self.kernels, self.device().as_cuda()) else {
             unreachable!("a plan's kernels are its device's")
         };
-        backend.enqueue(plan, stage, &tensors.map(|tensor| memory(tensor)), Some(memory(&self.workspace)), stream)
+        backend.enqueue(
+            plan,
+            stage,
+            &tensors.map(|tensor| tensor.cuda_memory()),
+            Some(self.workspace.cuda_memory()),
+            stream,
+        )
     }
 
     fn run_reference(&self, tensors: &Tensors<&Tensor>) -> Result<()> {

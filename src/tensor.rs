@@ -57,6 +57,12 @@ impl Tensor {
         if let Storage::Wgpu(buffer) = &*self.storage { Some(buffer) } else { None }
     }
 
+    #[cfg(not(target_family = "wasm"))]
+    pub(crate) fn cuda_memory(&self) -> crate::cuda::DeviceMemory<'_> {
+        let Storage::Cuda(buffer) = &*self.storage else { unreachable!("the tensor's device was checked") };
+        buffer.memory()
+    }
+
     /// Another view of the same memory, such as `tensor.view(tensor.layout().transpose(1, 2)?)`.
     pub fn view(&self, layout: Layout) -> Result<Self> {
         layout.check_fits("layout", self.bytes)?;

@@ -7,7 +7,7 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use serde::Deserialize;
 use tilefold::{DType, HostTensor, Options, Role};
-use tilefold_conformance::{indices, normal};
+use tilefold_conformance::{descends, indices, mask, normal};
 
 /// The side of a block.
 const BLOCK: usize = 128;
@@ -46,28 +46,18 @@ impl Shaping {
 
     /// Its tensor, for scores of this shape.
     pub fn tensor(self, dtype: DType, [batch, heads, queries, keys]: [usize; 4]) -> Option<(Role, HostTensor)> {
-        let mask = |shape: &[usize], shows: &mut dyn FnMut(usize, usize) -> bool| {
-            let width = shape[shape.len() - 1];
-            HostTensor::from_fn(DType::Bool, shape, |n| shows(n / width, n % width).into())
-        };
         let mut rng = SmallRng::seed_from_u64(0);
         Some(match self {
             Shaping::Bias => (Role::Bias, normal(dtype, &[heads, queries, keys], 1 << 41)),
             Shaping::Documents(length) => {
                 let document = |position: usize| position / length as usize;
-                (
-                    Role::Mask,
-                    mask(&[queries, keys], &mut |i, j| document((i + keys).saturating_sub(queries)) == document(j)),
-                )
+                (Role::Mask, mask(&[queries, keys], |i, j| document((i + keys).saturating_sub(queries)) == document(j)))
             }
             Shaping::Blocks(share) => (
                 Role::BlockMask,
-                mask(&[heads, queries.div_ceil(BLOCK), keys.div_ceil(BLOCK)], &mut |_, _| rng.random_bool(share)),
+                mask(&[heads, queries.div_ceil(BLOCK), keys.div_ceil(BLOCK)], |_, _| rng.random_bool(share)),
             ),
-            Shaping::Tree => {
-                let descends = &mut |node: usize, from: usize| (0..usize::BITS).any(|up| (node + 1) >> up == from + 1);
-                (Role::TreeMask, mask(&[queries, queries], descends))
-            }
+            Shaping::Tree => (Role::TreeMask, mask(&[queries, queries], descends)),
             Shaping::Chunk(_) => return None,
             Shaping::Prefix(length) => (Role::PrefixLens, indices(vec![length.into(); batch])),
         })

@@ -5,7 +5,7 @@ use std::ops::Range;
 use tilefold::{DType, HostTensor, Layout, Operation, Options, Problem, Role, Tensors};
 
 use crate::relayout::{gather, poisoned, spread};
-use crate::{Batch, normal};
+use crate::{Batch, mask, normal};
 
 /// A call to hold to the reference.
 #[derive(Clone, Debug)]
@@ -116,10 +116,9 @@ impl Case {
         self.with(Role::Bias, bias)
     }
 
-    /// With one of the masks, in which `shows(row, column)` gives each entry. Rows count through the leading axes.
+    /// With one of the masks, as [`mask`] makes it.
     pub fn mask(self, role: Role, shape: &[usize], shows: impl Fn(usize, usize) -> bool) -> Self {
-        let width = shape[shape.len() - 1];
-        self.with(role, HostTensor::from_fn(DType::Bool, shape, |n| shows(n / width, n % width).into()))
+        self.with(role, mask(shape, shows))
     }
 
     /// The same for a mask of blocks of this size.

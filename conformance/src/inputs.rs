@@ -43,6 +43,17 @@ pub fn indices(values: impl IntoIterator<Item = i64>) -> HostTensor {
     HostTensor::from_fn(DType::I32, &[values.len()], |n| values[n] as f64)
 }
 
+/// A mask in which `shows(row, column)` gives each entry. Rows count through the leading axes.
+pub fn mask(shape: &[usize], mut shows: impl FnMut(usize, usize) -> bool) -> HostTensor {
+    let width = shape[shape.len() - 1];
+    HostTensor::from_fn(DType::Bool, shape, |n| shows(n / width, n % width).into())
+}
+
+/// Whether `node` is `from` or lies below it, in a binary tree that is numbered level by level.
+pub fn descends(node: usize, from: usize) -> bool {
+    (0..usize::BITS).any(|generations| (node + 1) >> generations == from + 1)
+}
+
 /// Where a batch's keys lie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Storage {

@@ -13,7 +13,7 @@ mod table;
 pub use accuracy::{compare, tolerance};
 pub use case::{Case, Fault};
 pub use harness::{Outcome, Subject, judge, starting_memory};
-pub use inputs::{Batch, Storage, indices, normal};
+pub use inputs::{Batch, Storage, descends, indices, mask, normal};
 pub use sampled::{sampled_error, sampled_gradient_error};
 pub use table::{Entry, property_cases, sample, table};
 

@@ -103,9 +103,7 @@ impl Group {
         let pass = Pass::Backward { dlse: attended.take(Role::Dlse).is_some() };
         let request = Request::new(scheme, documents.clone(), &attended, options, "a backward pass");
         let request = request.and_then(|request| check_backward(&given, options).map(|()| request));
-        let mut results = self.run(request, pass, &given)?;
-        let [dq, dk, dv] = [Role::Dq, Role::Dk, Role::Dv].map(|role| results.require(role).cloned());
-        Ok(Gradients { dq: dq?, dk: dk?, dv: dv?, dsinks: results.take(Role::Dsinks), dbias: None })
+        Gradients::among(self.run(request, pass, &given)?)
     }
 
     fn run(&mut self, request: Result<Request>, pass: Pass, inputs: &Tensors<&Tensor>) -> Result<Tensors<Tensor>> {

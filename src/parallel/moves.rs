@@ -1,8 +1,7 @@
 //! A program's copies: by a kernel on CUDA, and on the host for other devices, whose messages pass through it anyway.
 
 use super::schedule::Rows;
-use crate::cuda::{DeviceMemory, Mover, Placed, Stream};
-use crate::tensor::Storage;
+use crate::cuda::{Mover, Placed, Stream};
 use crate::{HostTensor, Layout, Result, Tensor};
 
 /// A copy, or a fill with zeros if it has nothing to read.
@@ -13,13 +12,8 @@ pub(super) struct Move {
     pub add: bool,
 }
 
-pub(super) fn cuda_memory(tensor: &Tensor) -> DeviceMemory<'_> {
-    let Storage::Cuda(buffer) = &*tensor.storage else { unreachable!("the tensor's device was checked") };
-    buffer.memory()
-}
-
 fn placed(tensor: &Tensor) -> Placed<'_> {
-    (cuda_memory(tensor), tensor.layout())
+    (tensor.cuda_memory(), tensor.layout())
 }
 
 /// Changes a tensor on the host, and leaves the rest of its memory as it is.

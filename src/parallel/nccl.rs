@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::moves::cuda_memory;
 use super::{Message, Transport};
 use crate::cuda::Stream;
 use crate::cuda::nccl::{Communicator, Transfer, UniqueId};
@@ -35,7 +34,7 @@ impl Nccl {
 }
 
 fn transfers(messages: &[Message]) -> Vec<Transfer<'_>> {
-    messages.iter().map(|message| (message.peer, cuda_memory(&message.tensor), message.bytes())).collect()
+    messages.iter().map(|message| (message.peer, message.tensor.cuda_memory(), message.bytes())).collect()
 }
 
 impl Transport for Nccl {

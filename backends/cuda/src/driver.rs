@@ -1,6 +1,7 @@
-//! The driver's context and errors.
+//! The driver's context, modules and errors.
 
 use std::ptr;
+use std::sync::Arc;
 
 use cudarc::driver::{DriverError, result, sys};
 use tilefold_core::{Error, Result};
@@ -92,5 +93,37 @@ impl Drop for Context {
     fn drop(&mut self) {
         // SAFETY: this undoes the retain, and everything that uses the context holds this value.
         unsafe { result::primary_ctx::release(self.device) }.ok();
+    }
+}
+
+/// A loaded cubin, and its entry point.
+#[derive(Debug)]
+pub(crate) struct Module {
+    pub context: Arc<Context>,
+    handle: sys::CUmodule,
+    pub function: sys::CUfunction,
+}
+
+// SAFETY: the driver's modules may be used from any thread.
+unsafe impl Send for Module {}
+// SAFETY: as above.
+unsafe impl Sync for Module {}
+
+impl Module {
+    pub fn load(context: &Arc<Context>, cubin: &[u8]) -> Result<Self> {
+        // SAFETY: the cubin is NVRTC's output, fresh or with its checksum verified.
+        context.run(|| unsafe {
+            let handle = result::module::load_data(cubin.as_ptr().cast())?;
+            let function = result::module::get_function(handle, c"run".into())?;
+            Ok(Module { context: context.clone(), handle, function })
+        })
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        // SAFETY: the module is owned, and is unloaded only once the device has finished with it.
+        let unload = || unsafe { result::module::unload(self.handle) };
+        self.context.run(|| result::ctx::synchronize().and_then(|()| unload())).ok();
     }
 }

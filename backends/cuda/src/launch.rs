@@ -9,7 +9,7 @@ use tilefold_core::plan::{Launch, MOST_OPERANDS, Operand, Params};
 use tilefold_core::{DType, Error, Result};
 
 use crate::Stream;
-use crate::driver::Context;
+use crate::driver::{Context, Module};
 use crate::source::Key;
 
 /// The operands that `hopper` kernels stream. After their views, those kernels take a tensor map of each.
@@ -18,31 +18,23 @@ const STREAMED: [&str; 2] = ["k", "v"];
 /// A loaded kernel.
 #[derive(Debug)]
 pub(crate) struct Function {
-    context: Arc<Context>,
-    module: sys::CUmodule,
-    handle: sys::CUfunction,
+    module: Module,
     threads: u32,
     shared_bytes: u32,
     /// The rows of a tensor copy, if it makes any.
     box_rows: Option<u32>,
 }
 
-// SAFETY: the driver's modules may be used from any thread.
-unsafe impl Send for Function {}
-// SAFETY: as above.
-unsafe impl Sync for Function {}
-
 impl Function {
     pub fn load(context: &Arc<Context>, key: &Key, cubin: &[u8]) -> Result<Self> {
         use sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES as SHARED_BYTES;
         let (threads, shared_bytes) = (key.threads(), key.shared_bytes());
-        // SAFETY: the cubin is NVRTC's output, fresh or with its checksum verified.
+        let module = Module::load(context, cubin)?;
+        // SAFETY: the function's module is loaded.
         context.run(|| unsafe {
-            let module = result::module::load_data(cubin.as_ptr().cast())?;
-            let handle = result::module::get_function(module, c"run".into())?;
-            result::function::set_function_attribute(handle, SHARED_BYTES, shared_bytes as i32)?;
-            Ok(Function { context: context.clone(), module, handle, threads, shared_bytes, box_rows: key.box_rows() })
-        })
+            result::function::set_function_attribute(module.function, SHARED_BYTES, shared_bytes as i32)
+        })?;
+        Ok(Function { module, threads, shared_bytes, box_rows: key.box_rows() })
     }
 
     /// Calls `consume` with a launch's description, whose pointers are good until it returns. Every kernel takes the
@@ -67,7 +59,7 @@ impl Function {
             *pointer = (&raw mut *map).cast();
         }
         consume(&sys::CUDA_KERNEL_NODE_PARAMS {
-            func: self.handle,
+            func: self.module.function,
             gridDimX: arguments.blocks,
             gridDimY: 1,
             gridDimZ: 1,
@@ -107,17 +99,8 @@ impl Function {
         };
         // SAFETY: the description lists the kernel's own arguments, and the caller vouches for the memory.
         self.describe(arguments, |kernel| unsafe {
-            sys::cuLaunchKernelEx(&config, self.handle, kernel.kernelParams, ptr::null_mut())
+            sys::cuLaunchKernelEx(&config, self.module.function, kernel.kernelParams, ptr::null_mut())
         })
-    }
-}
-
-impl Drop for Function {
-    fn drop(&mut self) {
-        // SAFETY: the module is owned, and is unloaded only once the device has finished with it.
-        self.context
-            .run(|| result::ctx::synchronize().and_then(|()| unsafe { result::module::unload(self.module) }))
-            .ok();
     }
 }
 

@@ -1,13 +1,12 @@
 //! The one kernel that context parallelism needs beside attention: it moves rows between tensors.
 
 use std::ffi::c_void;
-use std::sync::Arc;
 
-use cudarc::driver::{result, sys};
+use cudarc::driver::result;
 use tilefold_core::parallel::Rows;
 use tilefold_core::{DType, Error, Layout, MAX_ROWS, Result};
 
-use crate::driver::Context;
+use crate::driver::Module;
 use crate::{CudaBackend, DeviceMemory, Stream, compiler};
 
 /// The threads of a block: a warp for each row.
@@ -19,13 +18,8 @@ pub type Placed<'a> = (DeviceMemory<'a>, &'a Layout);
 /// Copies, converts, adds and clears float tensors of up to four axes.
 #[derive(Debug)]
 pub struct Mover {
-    context: Arc<Context>,
-    module: sys::CUmodule,
-    function: sys::CUfunction,
+    module: Module,
 }
-
-// SAFETY: the driver's modules may be used from any thread.
-unsafe impl Send for Mover {}
 
 /// `Side` in `mover.cu`.
 #[derive(Default)]
@@ -88,13 +82,7 @@ impl Mover {
 
     /// Compiles and loads the kernel.
     pub fn new(backend: &CudaBackend) -> Result<Self> {
-        let (context, cubin) = (backend.context.clone(), Self::compile(backend.gpu().architecture)?);
-        // SAFETY: the cubin is NVRTC's output.
-        let (module, function) = context.run(|| unsafe {
-            let module = result::module::load_data(cubin.as_ptr().cast())?;
-            Ok((module, result::module::get_function(module, c"run".into())?))
-        })?;
-        Ok(Mover { context, module, function })
+        Ok(Mover { module: Module::load(&backend.context, &Self::compile(backend.gpu().architecture)?)? })
     }
 
     /// Enqueues a copy, or a fill with zeros if there is no `from`. A token that an index misnames is skipped.
@@ -128,14 +116,8 @@ impl Mover {
         arguments.extend(numbers.iter_mut().map(|number| (&raw mut *number).cast()));
         let grid = ((count as u32).div_ceil(BLOCK.1), 1, 1);
         // SAFETY: these are the kernel's arguments, both tensors fit their memory, and the kernel bounds the index.
-        self.context.run(|| unsafe { result::launch_kernel(self.function, grid, BLOCK, 0, stream.0, &mut arguments) })
-    }
-}
-
-impl Drop for Mover {
-    fn drop(&mut self) {
-        // SAFETY: the module is owned, and is unloaded only once the device has finished with it.
-        let unload = || unsafe { result::module::unload(self.module) };
-        self.context.run(|| result::ctx::synchronize().and_then(|()| unload())).ok();
+        self.module
+            .context
+            .run(|| unsafe { result::launch_kernel(self.module.function, grid, BLOCK, 0, stream.0, &mut arguments) })
     }
 }

@@ -9,7 +9,7 @@ use super::backward::{accumulating, ragged};
 use super::forward::{one, window};
 use super::serving::{decode, mixed};
 use crate::Storage::{Cache, Paged};
-use crate::{Batch, Case, indices, normal};
+use crate::{Batch, Case, descends, indices, normal};
 
 /// True for about one in `every`, with no regular pattern.
 pub(super) fn scattered(row: usize, column: usize, every: usize) -> bool {
@@ -147,8 +147,7 @@ pub(super) fn boolean(table: &mut Table) {
     });
 
     // Node n's parent is node (n - 1) / 2.
-    let descends = |node: usize, from: usize| (0..8).any(|generations| (node + 1) >> generations == from + 1);
-    table.add("a-tree-sees-the-cache-and-its-ancestors", move || {
+    table.add("a-tree-sees-the-cache-and-its-ancestors", || {
         let case = Case::from(one(4, 6)).mask(TreeMask, &[4, 4], descends);
         case.ramp().expect_rows(&[1.0, 1.5, 1.75, 2.2])
     });
@@ -161,7 +160,7 @@ pub(super) fn boolean(table: &mut Table) {
     table.add("a-tree-for-each-sequence", || {
         Case::from(mixed()).mask(TreeMask, &[6, 1, 70, 70], |i, j| scattered(i, j, 2))
     });
-    table.add("backward-through-a-tree", move || Case::from(pair()).mask(TreeMask, &[150, 150], descends).backward());
+    table.add("backward-through-a-tree", || Case::from(pair()).mask(TreeMask, &[150, 150], descends).backward());
 }
 
 pub(super) fn positions(table: &mut Table) {

@@ -20,7 +20,7 @@ pub struct Gpu {
 }
 
 /// What a tiled kernel has to do, whatever its tile.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(crate) struct Job {
     pub backward: bool,
     pub head_dim: u32,
